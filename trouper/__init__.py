@@ -1,0 +1,111 @@
+"""Trouper runs LLM agents as durable actors on NATS."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from trouper.actors.agent.spec import Limits
+    from trouper.actors.agent.task import Result, RunFailed, RunWaiting
+    from trouper.actors.custom.actor import Actor, ActorContext, handler
+    from trouper.actors.tools.context import Context
+    from trouper.actors.tools.tool import Tool, tool
+    from trouper.actors.tools.toolset import Toolset, remote
+    from trouper.bus.events import Event
+    from trouper.errors import (
+        ActorError,
+        BrokerError,
+        Conflict,
+        ModelError,
+        NotFound,
+        StoreFull,
+        TooLarge,
+        TrouperError,
+        Unreadable,
+        UsageError,
+    )
+    from trouper.providers.messages import Attachment, Usage
+    from trouper.providers.model import Model
+    from trouper.runtime.agent import Agent
+    from trouper.runtime.client import Client
+    from trouper.runtime.connecting import SyncClient, connect
+    from trouper.runtime.run import Run
+    from trouper.runtime.summary import RunInfo
+    from trouper.runtime.worker import Worker
+
+__all__ = [
+    "Actor",
+    "ActorContext",
+    "ActorError",
+    "Agent",
+    "Attachment",
+    "BrokerError",
+    "Client",
+    "Conflict",
+    "Context",
+    "Event",
+    "Limits",
+    "Model",
+    "ModelError",
+    "NotFound",
+    "Result",
+    "Run",
+    "RunFailed",
+    "RunInfo",
+    "RunWaiting",
+    "StoreFull",
+    "SyncClient",
+    "TooLarge",
+    "Tool",
+    "Toolset",
+    "TrouperError",
+    "Unreadable",
+    "Usage",
+    "UsageError",
+    "Worker",
+    "connect",
+    "handler",
+    "remote",
+    "tool",
+]
+
+# Each name is imported on first use, so that `trouper --help` need not load the runtime.
+_HOMES = {
+    "actors.agent.spec": ("Limits",),
+    "actors.agent.task": ("Result", "RunFailed", "RunWaiting"),
+    "actors.custom.actor": ("Actor", "ActorContext", "handler"),
+    "actors.tools.context": ("Context",),
+    "actors.tools.tool": ("Tool", "tool"),
+    "actors.tools.toolset": ("Toolset", "remote"),
+    "bus.events": ("Event",),
+    "errors": (
+        "ActorError",
+        "BrokerError",
+        "Conflict",
+        "ModelError",
+        "NotFound",
+        "StoreFull",
+        "TooLarge",
+        "TrouperError",
+        "Unreadable",
+        "UsageError",
+    ),
+    "providers.messages": ("Attachment", "Usage"),
+    "providers.model": ("Model",),
+    "runtime.agent": ("Agent",),
+    "runtime.client": ("Client",),
+    "runtime.connecting": ("SyncClient", "connect"),
+    "runtime.run": ("Run",),
+    "runtime.summary": ("RunInfo",),
+    "runtime.worker": ("Worker",),
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        for home, names in _HOMES.items():
+            if name in names:
+                return globals().setdefault(name, getattr(import_module(f"trouper.{home}"), name))
+        raise AttributeError(f"module 'trouper' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -1,0 +1,3 @@
+from trouper.runtime.cli import main
+
+main()

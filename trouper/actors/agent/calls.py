@@ -1,0 +1,165 @@
+"""A turn's tool calls: which start, which wait for a person, and what becomes of those in doubt."""
+
+from functools import partial
+from typing import TYPE_CHECKING
+
+from pydantic import BaseModel
+
+from trouper.actors.agent import facts
+from trouper.actors.agent.state import OpenCall, Phase, SessionState, Turn
+from trouper.actors.kernel.behavior import Decisions, Interrupt, Start
+from trouper.actors.tools import toolset
+from trouper.actors.tools.context import Origin
+from trouper.actors.tools.executor import Call, Outcome, execute, no_such_tool
+from trouper.actors.tools.tool import ToolSpec
+from trouper.bus.address import Address
+
+if TYPE_CHECKING:
+    from trouper.actors.agent.spec import AgentSpec
+
+MAX_ATTEMPTS = 10  # A tool that kills its worker every time must not do so for ever.
+_UNKNOWN = "The worker was lost while this call ran, so its outcome is unknown: it may or may not have taken effect."
+
+
+class Decision(BaseModel, frozen=True):
+    request_id: str
+    approved: bool
+    reason: str | None = None
+
+
+class Calls:
+    def __init__(self, agent: "AgentSpec", state: SessionState, address: Address, deps: object) -> None:
+        self._agent = agent
+        self._state = state
+        self._address = address
+        self._deps = deps
+
+    def tools(self) -> dict[str, tuple[ToolSpec, str | None]]:
+        """Each tool's spec, and the toolset that runs it if it does not run here."""
+        tools = self._agent.known_tools
+        for name in self._agent.remotes:
+            listed = self._state.remote_tools.get(name, {})
+            tools = {each.name: (each, name) for each in listed.values()} | tools
+        return tools
+
+    def name_clash(self) -> str | None:
+        seen = self._agent.known_tools.keys() | ()
+        for name in self._agent.remotes:
+            listed = self._state.remote_tools[name].keys()
+            if clash := seen & listed:
+                return f"The agent has two tools named {min(clash)!r}, one from the toolset {name!r}. Rename one."
+            seen |= listed
+        return None
+
+    def ask_for_lists(self, turn: Turn) -> Decisions:
+        for name in self._agent.remotes:
+            if name not in turn.listed:
+                yield facts.ToolsRequested(run_id=turn.id, toolset=name)
+                yield toolset.list_letter(turn.lister(name), self._address)
+
+    def start_due(self, turn: Turn) -> Decisions:
+        room = self._agent.limits.parallel_tools - len(turn.calls_in(Phase.RUNNING))
+        tools = self.tools()
+        for due in turn.calls_in(Phase.DUE):
+            if due.call.name not in tools:
+                error = _UNKNOWN if due.attempts else no_such_tool(due.call.name, list(tools)).error
+                yield self._failed(turn, due, str(error))
+                continue
+            spec, place = tools[due.call.name]
+            if spec.approval and not due.approved and isinstance(due.call.arguments, dict):
+                yield self._question(turn, due)
+            elif room > 0:
+                room -= 1
+                yield from self._start(turn, due, place)
+
+    def _start(self, turn: Turn, due: OpenCall, place: str | None) -> Decisions:
+        id, name, arguments = due.call.id, due.call.name, due.call.arguments
+        yield facts.ToolCalled(run_id=turn.id, id=id, tool=name, arguments=arguments, toolset=place)
+        origin = Origin(user=turn.start.user, labels=turn.start.labels, context=turn.start.context)
+        call = Call(id=id, tool=name, arguments=arguments, run_id=turn.id, origin=origin)
+        if place:
+            yield toolset.call_letter(due.executor(place), self._address, call)
+        else:
+            yield Start(_effect_of(due), partial(self._run_here, turn, due, call))
+
+    async def _run_here(self, turn: Turn, running: OpenCall, call: Call, _: object) -> Decisions:
+        tool = self._agent.functions[call.tool]
+        return self._settle(turn, running, await execute(tool, call, self._deps, self._agent.context))
+
+    def on_answer(self, turn: Turn, answer: toolset.Answer) -> Decisions:
+        """An answer that nothing awaits is a repeat, or is too late, and stays in the toolset's journal."""
+        name = answer.sender.name
+        if answer.sender == turn.lister(name) and turn.listed.get(name) is False:
+            known = self._state.remote_tools.get(name)
+            unchanged = known is not None and list(known.values()) == answer.tools
+            yield facts.ToolsListed(run_id=turn.id, toolset=name, tools=None if unchanged else answer.tools)
+        for running in turn.calls_in(Phase.RUNNING):
+            if running.toolset == name and running.executor(name) == answer.sender:
+                yield from self._settle(turn, running, answer.outcome)
+
+    def on_decision(self, turn: Turn, decision: Decision, decision_id: str) -> Decisions:
+        for asking in turn.calls_in(Phase.ASKING):
+            if asking.question and asking.question.request_id == decision.request_id:
+                id, name = asking.call.id, asking.call.name
+                yield facts.ApprovalGiven(run_id=turn.id, id=id, tool=name, decision_id=decision_id, **vars(decision))
+                if not decision.approved:
+                    denied = (
+                        f"{_UNKNOWN} A person chose not to repeat it."
+                        if asking.attempts
+                        else "A person denied this call."
+                    )
+                    yield self._failed(turn, asking, f"{denied} {decision.reason or ''}".strip())
+
+    def recover(self, turn: Turn) -> Decisions:
+        for running in turn.calls_in(Phase.RUNNING):
+            if not running.toolset:  # A toolset outlives its caller's worker, and will answer.
+                yield from self._settle(turn, running, Outcome(lost=True))
+
+    def _settle(self, turn: Turn, running: OpenCall, outcome: Outcome) -> Decisions:
+        if running.phase is not Phase.RUNNING:
+            return
+        id, name = running.call.id, running.call.name
+        spec, _ = self.tools().get(name, (None, None))
+        if outcome.lost:
+            yield facts.ToolLost(run_id=turn.id, id=id, tool=name)
+            policy = spec.on_crash if spec and not turn.stopping else "report"
+            if policy == "ask":
+                yield self._question(turn, running)
+            elif policy == "report" or running.attempts >= MAX_ATTEMPTS:
+                yield self._failed(turn, running, _UNKNOWN)
+        elif outcome.error is not None:
+            yield self._failed(turn, running, outcome.error)
+        else:
+            final = bool(spec and spec.final)
+            yield facts.ToolReturned(run_id=turn.id, id=id, tool=name, result=outcome.result, final=final)
+
+    def interrupt(self, turn: Turn) -> Decisions:
+        """Close the calls that are not running, and ask the others to stop."""
+        for each in list(turn.calls.values()):
+            if each.phase is Phase.RUNNING and each.toolset:
+                yield toolset.cancel_letter(each.executor(each.toolset), self._address)
+            elif each.phase is Phase.RUNNING:
+                yield Interrupt(_effect_of(each))
+            elif each.phase is not Phase.DONE:
+                yield self._failed(turn, each, _UNKNOWN if each.attempts else "The run stopped before this call began.")
+
+    def give_up(self, turn: Turn) -> Decisions:
+        for running in turn.calls_in(Phase.RUNNING):
+            yield self._failed(turn, running, "The run stopped and this call did not answer. Its outcome is unknown.")
+
+    def _question(self, turn: Turn, call: OpenCall) -> facts.ApprovalAsked:
+        return facts.ApprovalAsked(
+            run_id=turn.id,
+            id=call.call.id,
+            tool=call.call.name,
+            arguments=call.call.arguments,
+            request_id=f"{turn.id}/{call.call.id.removeprefix('call_')[:8]}{call.attempts}",
+            in_doubt=call.attempts > 0,
+        )
+
+    def _failed(self, turn: Turn, call: OpenCall, error: str) -> facts.ToolFailed:
+        return facts.ToolFailed(run_id=turn.id, id=call.call.id, tool=call.call.name, error=error)
+
+
+def _effect_of(call: OpenCall) -> str:
+    return f"tool {call.call.name} ({call.call.id})"

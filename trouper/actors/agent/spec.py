@@ -1,0 +1,120 @@
+"""What an agent is: its model, instructions, tools and limits."""
+
+import inspect
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self, TypeAlias
+
+from pydantic import PydanticUserError, ValidationError
+
+from trouper.actors.agent.session import Session
+from trouper.actors.agent.state import RESULT_CHARS
+from trouper.actors.agent.task import Task
+from trouper.actors.tools.context import Context
+from trouper.actors.tools.tool import ToolSpec, by_name
+from trouper.actors.tools.toolset import Remote, Toolset
+from trouper.bus.address import Address, check_name
+from trouper.errors import UsageError, explain
+from trouper.providers.base import LanguageModel
+from trouper.providers.model import Model
+from trouper.values import adapter, plain, typed
+
+Instructions: TypeAlias = str | Callable[[Context], str | Awaitable[str]]
+ToolSource: TypeAlias = Callable[..., Any] | Toolset | Remote
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Limits:
+    steps: int = 50
+    """Model calls in one run. One that needs more fails."""
+
+    seconds: float | None = None
+    """From a run's start to its end, waits included. One that takes longer is stopped, and fails."""
+
+    parallel_tools: int = 8
+    """Tool calls in flight at once. The rest wait their turn."""
+
+    result_chars: int = RESULT_CHARS
+    """How much of a tool's result the model sees. The journal keeps all of it."""
+
+    def __post_init__(self) -> None:
+        for name in self.__slots__:
+            value = getattr(self, name)
+            if not (isinstance(value, int | float) and value > 0) and (name, value) != ("seconds", None):
+                raise UsageError(f"Limits({name}=...) must be a number above zero, not {value!r}.")
+
+
+class AgentSpec:
+    kind: ClassVar = "agent"
+
+    def __init__(
+        self,
+        name: str = "agent",
+        *,
+        model: str | LanguageModel,
+        instructions: Instructions = "",
+        tools: Iterable[ToolSource] = (),
+        input: Any = str,
+        context: Any = Any,
+        limits: Limits = Limits(),
+    ) -> None:
+        self.name = check_name(name, "agent name")
+        self.model = Model(model) if isinstance(model, str) else model
+        self.instructions = instructions
+        self.tools = tuple(tools)
+        self.input = input
+        self.context = context
+        self.limits = limits
+        if not isinstance(self.model, LanguageModel):
+            raise UsageError(f"The model of {name!r} must be a name like 'openai:gpt-4o' or a Model.")
+        try:
+            adapter(input), adapter(context)
+        except (PydanticUserError, TypeError):
+            raise UsageError(f"`input` and `context` of {name!r} must be types that pydantic knows.") from None
+
+        owner = f"The agent {name!r}"
+        self.functions = by_name((each for each in self.tools if not isinstance(each, Toolset | Remote)), owner)
+        self.toolsets = {each.name: each for each in self.tools if isinstance(each, Toolset)}
+        self.remotes = [each.name for each in self.tools if isinstance(each, Remote)]
+        by_name([*self.functions.values(), *(t for s in self.toolsets.values() for t in s.tools.values())], owner)
+        if name in (*self.toolsets, *self.remotes):
+            raise UsageError(f"{owner} has a toolset of the same name. Names are addresses: rename one.")
+        self.known_tools: dict[str, tuple[ToolSpec, str | None]] = {
+            **{each.name: (each.spec, None) for each in self.functions.values()},
+            **{t.name: (t.spec, s.name) for s in self.toolsets.values() for t in s.tools.values()},
+        }
+
+    def __repr__(self) -> str:
+        return f"Agent({self.name!r}, model={self.model.name!r})"
+
+    def replace(self, **changes: Any) -> Self:
+        """A variant, with some of the constructor's arguments changed."""
+        names = inspect.signature(AgentSpec).parameters
+        return type(self)(**{name: getattr(self, name) for name in names} | changes)
+
+    def activate(self, address: Address, deps: object) -> Session:
+        return Session(self, address, deps)
+
+    def checked_input(self, task: Task) -> Any:
+        """The task's input as the declared type makes it, once its context has been checked too."""
+        if self.context is not Any:
+            self._check("context", self.context, task.context)
+        if self.input is not str:
+            return plain(self._check("input", self.input, task.input), "The input")
+        if not isinstance(task.input, str):
+            raise UsageError(f"{self.name!r} takes text as input. Send text, or declare Agent(input=TYPE).")
+        if not task.input.strip() and not task.attachments:
+            raise UsageError(f"The input for {self.name!r} is empty. Send some text.")
+        return task.input
+
+    def _check(self, what: str, annotation: Any, value: Any) -> Any:
+        try:
+            try:
+                return typed(annotation, value)
+            except ValidationError:
+                if not isinstance(value, str):
+                    raise
+                return adapter(annotation).validate_json(value)  # As it comes from a command line.
+        except Exception as error:  # noqa: BLE001 - Validators are the user's code.
+            expected = getattr(annotation, "__name__", annotation)
+            raise UsageError(f"The {what} for {self.name!r} must be a valid {expected}. {explain(error)}") from None

@@ -1,0 +1,71 @@
+"""The difference between two JSON values, so that a step stores what it changed and not the whole state.
+
+A patch is a list of changes, each an operation, a path and a value. Unlike JSON Patch it can extend a
+list or a text, which is what growing state mostly does.
+"""
+
+from collections.abc import Iterator
+from typing import Any, Literal, TypeAlias
+
+Path: TypeAlias = list[str | int]
+Change: TypeAlias = tuple[Literal["set", "extend", "drop"], Path, Any]
+
+
+def diff(old: Any, new: Any, path: Path) -> Iterator[Change]:
+    if type(old) is not type(new):
+        yield "set", path, new
+    elif old == new:
+        return
+    elif isinstance(new, dict):
+        yield from _diff_dicts(old, new, path)
+    elif isinstance(new, list):
+        yield from _diff_lists(old, new, path)
+    elif isinstance(new, str) and new.startswith(old):
+        yield "extend", path, new[len(old) :]
+    else:
+        yield "set", path, new
+
+
+def _diff_dicts(old: dict[str, Any], new: dict[str, Any], path: Path) -> Iterator[Change]:
+    # A key keeps its place only while the order allows. The rest are set again, at the end.
+    places = {key: place for place, key in enumerate(old)}
+    kept, last = {}, -1
+    for key, value in new.items():
+        if places.get(key, -1) <= last:
+            break
+        kept[key], last = value, places[key]
+    yield from (("drop", [*path, key], None) for key in old if key not in kept)
+    for key, value in new.items():
+        if key not in kept:
+            yield "set", [*path, key], value
+        elif old[key] != value or type(old[key]) is not type(value):
+            yield from diff(old[key], value, [*path, key])
+
+
+def _diff_lists(old: list[Any], new: list[Any], path: Path) -> Iterator[Change]:
+    if new[: len(old)] != old:
+        first = next((at for at, (a, b) in enumerate(zip(old, new, strict=False)) if a != b), len(new))
+        if old[first + 1 :] == new[first : len(old) - 1]:  # One was removed, as from a queue.
+            yield "drop", [*path, first], None
+            old = old[:first] + old[first + 1 :]
+        elif len(new) < len(old):
+            yield "set", path, new
+            return
+        else:
+            for at in range(first, len(old)):
+                yield from diff(old[at], new[at], [*path, at])
+    if len(new) > len(old):
+        yield "extend", path, new[len(old) :]
+
+
+def apply(state: dict[str, Any], patch: list[Change]) -> None:
+    for operation, (*parents, last), value in patch:
+        holder: Any = state
+        for step in parents:
+            holder = holder[step]
+        if operation == "set":
+            holder[last] = value
+        elif operation == "extend":
+            holder[last] += value
+        else:
+            del holder[last]

@@ -1,0 +1,218 @@
+"""An actor's time on one worker: win it, step it until it has nothing to do, and let it go."""
+
+import asyncio
+import logging
+import time
+from collections import deque
+from typing import TYPE_CHECKING
+
+from trouper.actors.kernel.behavior import Decisions, Interrupt, Kind, Refuse, Start, TakenOver
+from trouper.actors.kernel.inbox import Inbox
+from trouper.actors.kernel.ledger import Draft, Ledger
+from trouper.actors.kernel.suspicion import Suspicion
+from trouper.bus.address import Address
+from trouper.bus.events import cursor_at
+from trouper.bus.journal import Committed, Entry, Fenced
+from trouper.bus.mail import WAKE, Position
+from trouper.bus.roster import Answer, Offer
+from trouper.bus.subjects import CONTROL, TASK, WORK
+from trouper.errors import UsageError
+from trouper.loops import cancel, within
+
+if TYPE_CHECKING:
+    from trouper.actors.kernel.host import Host
+
+log = logging.getLogger("trouper")
+
+
+class Activation:
+    def __init__(self, host: "Host", kind: Kind, address: Address, deps: object) -> None:
+        self.host = host
+        self.bus = host.bus
+        self.kind = kind
+        self.address = address
+        self._deps = deps
+        self.inbox = Inbox(host.bus, address)
+        self.inbox.unchecked.add(CONTROL)  # A cancel must not lose the race against the task that it names.
+        self.owning = False
+        self.gone = asyncio.Event()
+        self._stirred = asyncio.Event()
+        self._effects: dict[str, asyncio.Task[Decisions]] = {}
+        self._ended: deque[str] = deque()
+        self._guard: Position | None = None
+
+    def stir(self) -> None:
+        self._stirred.set()
+
+    async def live(self) -> None:
+        while head := await self._contend():
+            try:
+                await self._serve(head)
+            except Fenced:
+                self._guard = None
+                if lost := ", ".join(self._effects):
+                    log.warning(
+                        "%s was taken over while this worker was silent, and these will not be recorded: %s. "
+                        "If a tool blocks the event loop, make it a plain `def`, which runs in a thread.",
+                        self.address,
+                        lost,
+                    )
+            finally:
+                self.owning = False
+                await cancel(self._effects.values())
+                self._effects.clear()
+                self._ended.clear()
+
+    async def _contend(self) -> Committed | None:
+        """The journal's head once there is no live owner, or None once there is no reason to be here."""
+        host, inbox = self.host, self.inbox
+        suspicion = Suspicion(self.bus.connection, host.timing)
+        while self._is_needed():
+            head = await self._read_head()
+            await inbox.settle(head.entry)
+            if not self._is_needed():
+                break
+            if head.entry.owner is None or head.entry.owner == host.id:
+                return head
+            probed, tickets = time.monotonic(), list(inbox.tickets.values())
+            answer = await self.bus.roster.offer(head.entry.owner, Offer(self.address, tickets), host.timing.beat)
+            if answer is Answer.TAKEN:
+                for ticket in tickets:
+                    inbox.forget(ticket.position)
+                await self._defer()
+            elif answer is Answer.DISOWNED or suspicion.is_dead(answer, head.seq):
+                return head
+            else:
+                await asyncio.sleep(probed + host.timing.beat - time.monotonic())
+        return None
+
+    async def _serve(self, head: Committed) -> None:
+        ledger = await self.host.ledger(self.kind, head, self._deps)
+        self.owning = True
+        draft = Draft(ledger)
+        if previous := ledger.head.entry.owner:
+            if outbox := ledger.head.entry.outbox:
+                await self.bus.mailboxes.send(outbox, ledger.head.seq)
+            draft.add([TakenOver(actor=str(self.address), previous=previous, worker=self.host.id)])
+            draft.add(ledger.behavior.recover())
+        while True:
+            self._stirred.clear()
+            await self._decide(ledger, draft)
+            await self._commit(ledger, draft)
+            if not (ledger.head.entry.outbox or self.inbox.has_mail(ledger.head.entry)):
+                if not ledger.head.entry.owned:
+                    break
+                await self._rest(ledger)
+            draft = Draft(ledger)
+        await self.inbox.give_all_back()  # The anchor, if this worker leaves work for another.
+        self.host.shelve(ledger)
+
+    async def _decide(self, ledger: Ledger, draft: Draft) -> None:
+        behavior = ledger.behavior
+        for fact in behavior.progress():
+            await self.bus.events.announce(self.address, fact.record(), draft.now, ledger.cursor, ledger.cursor)
+        while self._ended:
+            task = self._effects.pop(id := self._ended.popleft())
+            if not task.cancelled():
+                draft.add(task.result())
+            elif not task.cancelling():
+                raise RuntimeError(f"{id} raised CancelledError, though nothing had cancelled it")
+        if self.inbox.has_mail(ledger.head.entry):
+            async for position, stored in self.inbox.read(ledger.head.entry, self._open_lanes(ledger)):
+                draft.take(position)
+                mail, fault = await self.bus.mailboxes.open(stored)
+                if fault:
+                    draft.add([Refuse(mail, UsageError(fault))], stored)
+                elif mail.kind != WAKE:
+                    draft.add(behavior.receive(mail, draft.now), stored)
+        self._hand_in(ledger, draft)
+        while self._may_advance(ledger) and draft.add(behavior.advance(draft.now)):
+            pass
+
+    async def _commit(self, ledger: Ledger, draft: Draft) -> None:
+        """The order of these writes is the design. Each comment says what a crash there would do."""
+        behavior, mailboxes = ledger.behavior, self.bus.mailboxes
+        owned = bool(self._effects or draft.orders or any(draft.outbox)) or self._stays(ledger)
+        unfinished = owned or any(True for _ in behavior.advance(draft.now))
+        anchor = (ledger.head.entry.anchor or next(reversed(draft.taken), None)) if unfinished else None
+        entry = draft.entry(self.host.id, owned=owned, anchor=anchor)
+
+        # A crash after either leaves a wake-up for an actor that has no use for it.
+        if unfinished and not anchor and not self._guard:
+            self._guard = await mailboxes.wake(self.address, draft.now + self.host.timing.lease)
+        if entry and not unfinished and (deadline := behavior.deadline()):
+            await mailboxes.wake(self.address, deadline)
+
+        if entry:
+            await self._append(ledger, entry)  # Before this, a crash loses nothing: all will be redelivered.
+        for order in draft.orders:  # From here on, a crash leaves these effects in doubt.
+            self._carry_out(order)
+        if entry and entry.outbox:
+            await mailboxes.send(entry.outbox, ledger.head.seq)  # The next owner sends it again.
+        await self._settle(ledger, draft)  # Last: dying any earlier only causes a redelivery.
+        if not unfinished and self._guard:
+            guard, self._guard = self._guard, None
+            await mailboxes.remove(guard)
+
+    async def _append(self, ledger: Ledger, entry: Entry) -> None:
+        began, previous = time.monotonic(), ledger.cursor
+        committed = await self.bus.journal.append(self.address, entry, ledger.head.seq)
+        ledger.move_to(committed)
+        for index, record in enumerate(entry.records):
+            cursor = cursor_at(committed.seq, index)
+            await self.bus.events.announce(self.address, record, entry.time, cursor, previous)
+            previous = cursor
+        # An acknowledgement this late may have waited out a freeze, and a takeover with it.
+        slow = time.monotonic() - began > self.host.timing.beat
+        if slow and (await self.bus.journal.head(self.address)).seq != committed.seq:
+            raise Fenced
+
+    def _carry_out(self, order: Start | Interrupt) -> None:
+        if isinstance(order, Interrupt):
+            if task := self._effects.get(order.id):
+                task.cancel()
+            return
+
+        def ended(task: asyncio.Task[Decisions]) -> None:
+            if self._effects.get(order.id) is task:
+                self._ended.append(order.id)
+                self.stir()
+
+        task = self._effects[order.id] = asyncio.ensure_future(order.effect(self.stir))
+        task.add_done_callback(ended)
+
+    async def _rest(self, ledger: Ledger) -> None:
+        if (deadline := ledger.behavior.deadline()) is None or not self._may_advance(ledger):
+            await self._stirred.wait()
+        else:
+            await within(deadline - time.time(), self._stirred.wait())
+
+    # A visit, which is a script hosting its own session, differs in these.
+
+    def _is_needed(self) -> bool:
+        return bool(self.inbox.tickets) and not self.host.draining
+
+    async def _read_head(self) -> Committed:
+        return await self.bus.journal.head(self.address)
+
+    async def _defer(self) -> None:
+        """A live owner has taken the tickets."""
+
+    def _open_lanes(self, ledger: Ledger) -> tuple[str, ...]:
+        if self.host.draining:
+            return (CONTROL,)
+        return (CONTROL, WORK) if ledger.behavior.is_full() else (CONTROL, WORK, TASK)
+
+    def _hand_in(self, ledger: Ledger, draft: Draft) -> None:
+        """Add mail that does not come through the broker."""
+
+    def _may_advance(self, ledger: Ledger) -> bool:
+        return not self.host.draining
+
+    def _stays(self, ledger: Ledger) -> bool:
+        """Whether to remain the owner even with nothing in flight."""
+        return False
+
+    async def _settle(self, ledger: Ledger, draft: Draft) -> None:
+        await self.inbox.settle(ledger.head.entry)
+        self.host.recount(self)

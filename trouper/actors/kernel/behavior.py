@@ -1,0 +1,135 @@
+"""What a kind of actor implements: plain decisions, which the kernel records and then carries out."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from typing import Any, ClassVar, NamedTuple, Protocol, TypeAlias
+
+from pydantic import BaseModel, Field, ValidationError
+
+from trouper.bus.address import Address
+from trouper.bus.journal import Record
+from trouper.bus.mail import Letter, Mail, Reply
+from trouper.errors import TrouperError, Unreadable, explain
+
+_FACTS: dict[str, type["Fact"]] = {}
+
+
+class Fact(BaseModel, frozen=True):
+    """A typed event. A subclass sets `type`, and its fields hold JSON's types only."""
+
+    type: ClassVar[str]
+    run_id: str | None = Field(default=None, exclude=True)
+
+    @classmethod
+    def __pydantic_init_subclass__(cls, **_: Any) -> None:
+        if "type" in vars(cls):
+            _FACTS[cls.type] = cls
+
+    def record(self) -> Record:
+        return Record(self.type, self.run_id, self.__pydantic_serializer__.to_python(self))
+
+    @staticmethod
+    def of(record: Record) -> "Fact":
+        if record.type not in _FACTS:
+            raise Unreadable(f"This Trouper does not know the event {record.type!r}. Upgrade Trouper.")
+        try:
+            return _FACTS[record.type].model_validate({**record.data, "run_id": record.run_id})
+        except ValidationError as error:
+            raise Unreadable(f"A stored {record.type!r} event is not valid: {explain(error)}") from None
+
+
+class TakenOver(Fact, frozen=True):
+    type = "actor.takeover"
+    actor: str
+    previous: str
+    worker: str
+
+
+class MailRefused(Fact, frozen=True):
+    type = "mail.error"
+    id: str
+    dead_letter: str
+    error: str
+
+
+class Start(NamedTuple):
+    """Perform an effect.
+
+    The effect is given a function with which to say that there is `progress`. It returns an unstarted
+    generator of decisions, which the kernel runs in its next step, against the state as it is by then.
+    """
+
+    id: str
+    effect: Callable[[Callable[[], None]], Awaitable["Decisions"]]
+
+
+class Interrupt(NamedTuple):
+    """Cancel an effect. If it returns all the same, its decisions count."""
+
+    id: str
+
+
+class Refuse(NamedTuple):
+    """Make mail a dead letter, and tell its sender why."""
+
+    mail: Mail
+    error: TrouperError
+
+
+Decision: TypeAlias = Fact | Letter | Reply | Start | Interrupt | Refuse
+Decisions: TypeAlias = Iterator[Decision]
+
+
+class Behavior(ABC):
+    """One actor's state and rules. It does no I/O outside the effects that it starts.
+
+    Each fact that a method yields is applied before the method resumes, and all that one step
+    yields is committed together or not at all.
+    """
+
+    @abstractmethod
+    def apply(self, fact: Fact) -> None:
+        """Fold in one fact, new or replayed."""
+
+    @abstractmethod
+    def receive(self, mail: Mail, now: float) -> Decisions:
+        """Take one message. The same `mail.id` may come more than once."""
+
+    def advance(self, now: float) -> Decisions:
+        """Make the next move, if one is due. Called until it yields nothing; changes nothing before it yields."""
+        return iter(())
+
+    def recover(self) -> Decisions:
+        """The last owner is gone, and so are the effects that it had started."""
+        return iter(())
+
+    def progress(self) -> Iterable[Fact]:
+        """News from effects in flight, to be announced but not stored."""
+        return ()
+
+    def check(self) -> None:  # noqa: B027
+        """Raise `Unreadable` if the replayed state does not fit this code."""
+
+    def deadline(self) -> float | None:
+        """When `advance` must be called even if nothing has happened."""
+        return None
+
+    def is_full(self) -> bool:
+        """Whether new tasks should stay in the broker for now."""
+        return False
+
+    def expects_more(self) -> bool:
+        """Whether more mail is likely, so that the state is worth keeping for a moment."""
+        return True
+
+
+class Kind(Protocol):
+    """Something a worker can host: all the actors of one name."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def kind(self) -> str: ...
+
+    def activate(self, address: Address, deps: object) -> Behavior: ...

@@ -1,0 +1,141 @@
+"""The actors that are active in one process, and the tickets that keep them there."""
+
+import asyncio
+import logging
+import time
+from typing import Self
+
+from cachetools import TTLCache
+
+from trouper.actors.kernel.activation import Activation
+from trouper.actors.kernel.behavior import Kind
+from trouper.actors.kernel.ledger import Ledger
+from trouper.actors.kernel.slots import Slots
+from trouper.actors.kernel.timing import Timing
+from trouper.bus.address import Address, new_id
+from trouper.bus.bus import Bus
+from trouper.bus.journal import Committed, Record
+from trouper.bus.roster import Answer, Offer
+from trouper.bus.streams import Stored
+from trouper.bus.tickets import Ticket
+from trouper.errors import TrouperError, explain
+from trouper.loops import cancel
+
+log = logging.getLogger("trouper")
+_MAX_TICKETS = 1024  # For one actor. Others' offers beyond this go back to the broker.
+_SHELF_BYTES, _SHELF_SECONDS, _LEDGER_OVERHEAD = 32 * 2**20, 10, 32 * 1024
+
+
+class Host:
+    def __init__(self, bus: Bus, timing: Timing, *, concurrency: int = 0, deps: object = None) -> None:
+        self.id = new_id()[:12]
+        self.bus = bus
+        self.timing = timing
+        self.slots = Slots(concurrency)
+        self.draining = False
+        self.active: dict[Address, Activation] = {}
+        self._deps = deps
+        self._tasks: dict[Activation, asyncio.Task[None]] = {}
+        self._slots_held: dict[Activation, int] = {}
+        # An actor that has just gone idle is often needed again, and then need not be replayed.
+        self._shelf: TTLCache[Address, Ledger] = TTLCache(
+            _SHELF_BYTES, _SHELF_SECONDS, getsizeof=lambda ledger: ledger.size + _LEDGER_OVERHEAD
+        )
+
+    async def __aenter__(self) -> Self:
+        self._offers = await self.bus.roster.take_offers(self.id, self._consider)
+        self._heart = asyncio.create_task(self._beat(), name="trouper-heartbeat")
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await cancel([*self._tasks.values(), self._heart])
+        await self._offers.close()
+
+    def admit(self, kind: Kind, address: Address, ticket: Ticket, stored: Stored) -> None:
+        """Take a ticket from the broker. It holds a slot until its mail is in the journal."""
+        if (activation := self.active.get(address)) is None:
+            activation = self.active[address] = Activation(self, kind, address, self._deps)
+            self._tasks[activation] = asyncio.create_task(self._tend(activation), name=f"trouper-{address}")
+        activation.inbox.add(ticket, stored)
+        activation.stir()
+        self.recount(activation)
+
+    def recount(self, activation: Activation) -> None:
+        """An activation holds one slot, and one more for each further ticket."""
+        due = max(len(activation.inbox.tickets), 1) if activation in self._tasks else 0
+        held = self._slots_held.pop(activation, 0)
+        if due:
+            self._slots_held[activation] = due
+        if due != held:
+            self.slots.release(held - due)
+
+    async def host(self, activation: Activation) -> None:
+        """Run an activation in the calling task, once no other has its address."""
+        while (other := self.active.get(activation.address)) is not None:
+            await other.gone.wait()
+        self.active[activation.address] = activation
+        try:
+            await activation.live()
+        finally:
+            await self._dismiss(activation)
+
+    async def _tend(self, activation: Activation) -> None:
+        pause = 0.0
+        try:
+            await activation.live()
+        except Exception as error:  # One actor's trouble must not stop the others.
+            pause = self.timing.grace
+            problem = f"{activation.address} is parked, with its mail and journal intact: {explain(error)}"
+            log.error("%s", problem, exc_info=not isinstance(error, TrouperError))
+            record = Record("actor.error", None, {"error": problem})
+            await self.bus.events.announce(activation.address, record, time.time(), "", "")
+        finally:
+            del self._tasks[activation]
+            await self._dismiss(activation, pause)
+
+    async def _dismiss(self, activation: Activation, pause: float = 0) -> None:
+        del self.active[activation.address]
+        activation.gone.set()
+        self.recount(activation)
+        await activation.inbox.give_all_back(pause)
+
+    async def drain(self) -> None:
+        """Start nothing new, and wait until every effect in flight is recorded and its actor let go."""
+        self.draining = True
+        for activation in self.active.values():
+            activation.stir()
+        while self._tasks:
+            await asyncio.wait(self._tasks.values())
+
+    async def ledger(self, kind: Kind, head: Committed, deps: object) -> Ledger:
+        ledger = self._shelf.pop(head.address, None)
+        if ledger is None or ledger.kind is not kind or ledger.deps is not deps or ledger.head.seq > head.seq:
+            ledger = Ledger(kind, head.address, deps)
+        await ledger.catch_up(self.bus.journal, head)
+        return ledger
+
+    def shelve(self, ledger: Ledger) -> None:
+        if ledger.behavior.expects_more() and ledger.size + _LEDGER_OVERHEAD <= _SHELF_BYTES:
+            self._shelf[ledger.head.address] = ledger
+
+    def _consider(self, offer: Offer) -> Answer:
+        activation = self.active.get(offer.address)
+        if activation is None or not activation.owning:
+            return Answer.DISOWNED
+        if offer.tickets:
+            # What is dropped here lapses, and is delivered again.
+            for ticket in offer.tickets[: max(_MAX_TICKETS - len(activation.inbox.tickets), 0)]:
+                activation.inbox.add(ticket)
+            activation.stir()
+            self.recount(activation)
+        return Answer.TAKEN
+
+    async def _beat(self) -> None:
+        seen: set[str] = set()
+        while True:
+            await asyncio.sleep(self.timing.beat)
+            held = {ticket.ack_subject for each in self.active.values() for ticket in each.inbox.tickets.values()}
+            for ack_subject in held & seen:  # Most tickets are settled before they need one.
+                await self.bus.tickets.keep(ack_subject)
+            seen = held
+            self._shelf.expire()

@@ -1,0 +1,120 @@
+"""A script hosting one actor for as long as it needs to, without pulling from any queue."""
+
+import asyncio
+from typing import TYPE_CHECKING, Any, Protocol
+
+from trouper.actors.kernel.activation import Activation
+from trouper.actors.kernel.behavior import Decisions, Kind, Refuse
+from trouper.actors.kernel.ledger import Draft, Ledger
+from trouper.bus.address import Address
+from trouper.bus.journal import Committed, blank
+from trouper.bus.mail import Mail, Position
+from trouper.bus.subjects import CONTROL, WORK
+
+if TYPE_CHECKING:
+    from trouper.actors.kernel.host import Host
+
+_RECHECK = 5.0
+
+
+class Errand(Protocol):
+    """What a visit is for."""
+
+    def mail(self, behavior: Any) -> Mail | None:
+        """What to hand the actor, if anything. Asked again after a takeover."""
+
+    def is_over(self, behavior: Any) -> bool: ...
+
+    def watch(self, behavior: Any) -> None:
+        """Sees each state once it is committed."""
+
+
+class Visit(Activation):
+    """Pass `is_new` only for an address that nobody else can know yet. It saves the first reads."""
+
+    def __init__(
+        self,
+        host: "Host",
+        kind: Kind,
+        address: Address,
+        deps: object,
+        errand: Errand,
+        *,
+        is_new: bool = False,
+    ) -> None:
+        super().__init__(host, kind, address, deps)
+        self._errand = errand
+        self._is_new = is_new
+        self._has_handed_in = self._has_left = False
+        self._refusal: Exception | None = None
+        self._unticketed: set[Position] = set()
+
+    async def live(self) -> None:
+        bells = await self.bus.mailboxes.listen(self.address, self._ring)
+        try:
+            await super().live()
+        finally:
+            await bells.close()
+        if self._refusal:
+            raise self._refusal
+
+    def _ring(self) -> None:
+        self.inbox.unchecked |= {CONTROL, WORK}
+        self.stir()
+
+    def _is_needed(self) -> bool:
+        return not self._has_left
+
+    async def _read_head(self) -> Committed:
+        is_new, self._is_new = self._is_new, False
+        self.inbox.unchecked = set() if is_new else {CONTROL, WORK}
+        return blank(self.address) if is_new else await super()._read_head()
+
+    async def _defer(self) -> None:
+        await asyncio.sleep(0.05)
+
+    async def _serve(self, head: Committed) -> None:
+        self._has_handed_in = False
+        self._unticketed = {head.entry.anchor} if head.entry.anchor else set()
+        await super()._serve(head)
+        self._has_left = True
+
+    def _open_lanes(self, ledger: Ledger) -> tuple[str, ...]:
+        return (CONTROL, WORK)
+
+    def _hand_in(self, ledger: Ledger, draft: Draft) -> None:
+        if not self._has_handed_in and (mail := self._errand.mail(ledger.behavior)):
+            self._has_handed_in = True
+            draft.add(self._unless_refused(ledger.behavior.receive(mail, draft.now)))
+
+    def _unless_refused(self, decisions: Decisions) -> Decisions:
+        """The sender is right here, so it gets an error and there is no dead letter."""
+        for decision in decisions:
+            if isinstance(decision, Refuse):
+                self._refusal = decision.error
+                return
+            yield decision
+
+    def _may_advance(self, ledger: Ledger) -> bool:
+        return self._stays(ledger)
+
+    def _stays(self, ledger: Ledger) -> bool:
+        return not (self._refusal or self._errand.is_over(ledger.behavior))
+
+    async def _settle(self, ledger: Ledger, draft: Draft) -> None:
+        """There may be no worker to acknowledge what was read without a ticket, so it is deleted here."""
+        self._unticketed.update(draft.taken)
+        self._unticketed -= self.inbox.tickets.keys()
+        await self.inbox.settle(ledger.head.entry)
+        self._errand.watch(ledger.behavior)
+        for position in self._unticketed - {ledger.head.entry.anchor}:
+            self._unticketed.remove(position)
+            await self.bus.mailboxes.remove(position)
+
+    async def _rest(self, ledger: Ledger) -> None:
+        # A bell is at most once, so look now and then without one.
+        timer = asyncio.get_running_loop().call_later(_RECHECK, self._ring)
+        try:
+            await super()._rest(ledger)
+        finally:
+            timer.cancel()

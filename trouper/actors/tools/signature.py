@@ -1,0 +1,126 @@
+"""From a function's signature to a JSON Schema, and from the model's arguments back to a call."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Annotated, Any, get_args, get_origin
+
+import docstring_parser
+from pydantic import ConfigDict, Field, PydanticUserError, ValidationError, create_model
+from pydantic.json_schema import GenerateJsonSchema
+
+from trouper.actors.tools.context import Context
+from trouper.errors import UsageError, explain
+from trouper.values import typed
+
+_Parameter = inspect.Parameter
+
+
+class BadArguments(Exception):
+    """The model can put this right."""
+
+
+class _Untitled(GenerateJsonSchema):
+    def field_title_should_be_set(self, schema: object) -> bool:
+        return False
+
+
+class Signature:
+    def __init__(self, function: Callable[..., Any], name: str, schema: dict[str, Any] | None) -> None:
+        try:
+            parameters = list(inspect.signature(function, eval_str=True).parameters.values())
+        except (NameError, ValueError) as error:
+            raise UsageError(f"Cannot read the type hints of the tool {name!r}: {error}.") from None
+        doc = docstring_parser.parse(inspect.getdoc(described(function)) or "")
+        self.description = "\n\n".join(filter(None, (doc.short_description, doc.long_description)))
+        self._positional = [each.name for each in parameters if each.kind is _Parameter.POSITIONAL_ONLY]
+
+        wanted = next((each for each in parameters if _context_in(each.annotation)), None)
+        self.context_parameter = wanted and wanted.name
+        self.context_type: Any = next(iter(get_args(_context_in(wanted.annotation))), Any) if wanted else Any
+
+        # What a partial has bound is the programmer's choice, and not the model's to change.
+        bound = function.keywords if isinstance(function, functools.partial) else {}
+        parameters = [each for each in parameters if each is not wanted and each.name not in bound]
+        self._parse, self.schema = _given(name, schema) if schema is not None else _derived(name, parameters)
+        if schema is None:
+            for each in doc.params:
+                if each.description and each.arg_name in self.schema["properties"]:
+                    self.schema["properties"][each.arg_name].setdefault("description", each.description)
+
+    def bind(self, arguments: dict[str, Any] | str, context: object) -> tuple[list[Any], dict[str, Any]]:
+        if isinstance(arguments, str):
+            raise BadArguments(f"they must be a JSON object, not {arguments[:500]!r}")
+        values = self._parse(arguments)
+        if self.context_parameter:
+            values[self.context_parameter] = context
+        return [values.pop(name) for name in self._positional], values
+
+
+def described(function: Any) -> Any:
+    """The object that has the name and the docstring."""
+    if isinstance(function, functools.partial):
+        return described(function.func)
+    if inspect.isroutine(function) or inspect.isclass(function) or type(function).__doc__:
+        return function
+    return function.__call__
+
+
+def _context_in(annotation: Any) -> Any:
+    options = (annotation, *get_args(annotation))
+    return next((each for each in options if Context in (each, get_origin(each))), None)
+
+
+Parser = Callable[[dict[str, Any]], dict[str, Any]]
+
+
+def _derived(name: str, parameters: list[_Parameter]) -> tuple[Parser, dict[str, Any]]:
+    named = [each for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)]
+    takes_more = any(each.kind is each.VAR_KEYWORD for each in parameters)
+    # Aliases let a parameter have any name, including those that pydantic keeps for itself.
+    fields: dict[str, Any] = {
+        f"argument_{number}": (
+            Annotated[Any if each.annotation is each.empty else each.annotation, Field(alias=each.name)],
+            ... if each.default is each.empty else each.default,
+        )
+        for number, each in enumerate(named)
+    }
+    try:
+        model = create_model(name, __config__=ConfigDict(extra="allow" if takes_more else "forbid"), **fields)
+        schema = model.model_json_schema(schema_generator=_Untitled)
+    except PydanticUserError as error:
+        raise UsageError(
+            f"The tool {name!r} has a parameter that JSON cannot express: {error.message.splitlines()[0][:160]} "
+            "Take such objects from `ctx.deps` instead."
+        ) from None
+    del schema["title"]
+
+    def parse(arguments: dict[str, Any]) -> dict[str, Any]:
+        try:
+            valid = typed(model, arguments)
+        except ValidationError as error:
+            raise BadArguments(explain(error)) from None
+        values = {each.name: value for each, value in zip(named, vars(valid).values(), strict=True)}
+        return values | (valid.model_extra or {})
+
+    return parse, schema
+
+
+def _given(name: str, schema: dict[str, Any]) -> tuple[Parser, dict[str, Any]]:
+    import jsonschema  # Slow to import, and seldom needed.
+    import referencing
+
+    kind = jsonschema.validators.validator_for(schema)
+    try:
+        kind.check_schema(schema)
+    except jsonschema.SchemaError as error:
+        raise UsageError(f"The schema of the tool {name!r} is not valid: {error.message}") from None
+    validator = kind(schema, registry=referencing.Registry())  # An empty registry fetches nothing.
+
+    def parse(arguments: dict[str, Any]) -> dict[str, Any]:
+        if error := jsonschema.exceptions.best_match(validator.iter_errors(arguments)):
+            raise BadArguments(f"{error.json_path}: {error.message}")
+        values: dict[str, Any] = typed(Any, arguments)  # A copy, which the tool is free to change.
+        return values
+
+    return parse, schema

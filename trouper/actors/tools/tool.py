@@ -1,0 +1,137 @@
+"""`@tool`: a function that a model may call, with the rules for calling it."""
+
+import inspect
+from collections.abc import Callable, Iterable
+from functools import cached_property, update_wrapper
+from typing import Any, Generic, Literal, ParamSpec, TypedDict, TypeVar, Unpack, overload
+
+from cachetools import TTLCache
+from pydantic import BaseModel, Field, ValidationError
+
+from trouper.actors.tools.signature import Signature, described
+from trouper.errors import UsageError, explain
+from trouper.providers.messages import ToolSchema
+
+P = ParamSpec("P")
+R = TypeVar("R")
+OnCrash = Literal["report", "retry", "ask"]
+_CACHED_RESULTS = 1024
+
+
+class ToolSpec(ToolSchema, frozen=True):
+    """All that an agent needs to know of a tool, wherever its code is."""
+
+    on_crash: OnCrash = "report"
+    approval: bool = False
+    final: bool = False
+
+
+class Options(TypedDict, total=False):
+    name: str
+    description: str
+    schema: dict[str, Any]
+    idempotent: bool
+    on_crash: OnCrash
+    approval: bool
+    final: bool
+    timeout: float | None
+    retries: int
+    cache_ttl: float | None
+
+
+class _Rules(BaseModel, frozen=True, extra="forbid"):
+    idempotent: bool = False
+    on_crash: OnCrash | None = None
+    approval: bool = False
+    final: bool = False
+    timeout: float | None = Field(default=None, gt=0)
+    retries: int = Field(default=0, ge=0)
+    cache_ttl: float | None = Field(default=None, gt=0)
+
+
+class Tool(Generic[P, R]):
+    """Still callable as the function that it wraps."""
+
+    def __init__(self, function: Callable[P, R], **options: Unpack[Options]) -> None:
+        if not callable(function):
+            raise UsageError(f"{function!r:.80} is not a tool. Pass a function, a Toolset or remote(NAME).")
+        update_wrapper(self, function, updated=())
+        self.function = function
+        self.name = options.get("name") or _name_of(function)
+        self.is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
+        self._options = options
+        rules = {key: value for key, value in options.items() if key not in ("name", "description", "schema")}
+        try:
+            self.rules = _Rules.model_validate(rules)
+        except ValidationError as error:
+            raise UsageError(f"The tool {self.name!r} has a bad option. {explain(error)}") from None
+        ttl = self.rules.cache_ttl
+        self.cache: TTLCache[str, Any] | None = TTLCache(_CACHED_RESULTS, ttl) if ttl else None
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        return self.function(*args, **kwargs)
+
+    def __get__(self, instance: object, owner: type | None = None) -> "Tool[..., R]":
+        if instance is None or not inspect.isfunction(self.function):
+            return self
+        return Tool(self.function.__get__(instance, owner), **self._options)
+
+    def __repr__(self) -> str:
+        return f"Tool({self.name!r})"
+
+    @cached_property
+    def signature(self) -> Signature:
+        return Signature(self.function, self.name, self._options.get("schema"))
+
+    @cached_property
+    def spec(self) -> ToolSpec:
+        rules, signature = self.rules, self.signature
+        try:
+            return ToolSpec(
+                name=self.name,
+                description=self._options.get("description", signature.description),
+                parameters=signature.schema,
+                on_crash=rules.on_crash or ("retry" if rules.idempotent else "report"),
+                approval=rules.approval,
+                final=rules.final,
+            )
+        except ValidationError:
+            raise UsageError(
+                f"{self.name!r} is not a name that models accept. "
+                "Give one of up to 64 ASCII letters, digits, '_' or '-': tool(function, name=...)."
+            ) from None
+
+
+def _name_of(function: Callable[..., Any]) -> str:
+    name: str = getattr(described(function), "__name__", "__call__")
+    return type(function).__name__ if name == "__call__" else name
+
+
+@overload
+def tool(function: Callable[P, R], /, **options: Unpack[Options]) -> Tool[P, R]: ...
+@overload
+def tool(**options: Unpack[Options]) -> Callable[[Callable[P, R]], Tool[P, R]]: ...
+def tool(function: Callable[P, R] | None = None, /, **options: Unpack[Options]) -> Any:
+    """Make a tool of a function, a method or a callable object. A plain `def` runs in a thread.
+
+    Args:
+        name, description, schema: instead of the function's name, docstring and type hints.
+        on_crash: what follows when a crash leaves a call in doubt. "report" tells the model that the
+            outcome is unknown, "retry" calls again with the same idempotency key, "ask" asks a person.
+        idempotent: short for `on_crash="retry"`.
+        approval: a person must approve each call.
+        final: a successful call ends the run, with its result as the output.
+        timeout: seconds for each attempt.
+        retries: further attempts after an exception; after a timeout, only if the tool is idempotent.
+        cache_ttl: seconds for which a worker reuses a result for the same arguments, user and context.
+    """
+    return (lambda function: Tool(function, **options)) if function is None else Tool(function, **options)
+
+
+def by_name(functions: Iterable[Callable[..., Any]], owner: str) -> dict[str, Tool[..., Any]]:
+    tools: dict[str, Tool[..., Any]] = {}
+    for function in functions:
+        made = function if isinstance(function, Tool) else Tool(function)
+        if tools.setdefault(made.spec.name, made) is not made:
+            raise UsageError(f"{owner} has two tools named {made.name!r}. Rename one: tool(function, name=...).")
+    return tools

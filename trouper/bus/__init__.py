@@ -1,0 +1,1 @@
+"""NATS and nothing else: subjects, envelopes, mailboxes, the journal, events, blobs and dead letters."""

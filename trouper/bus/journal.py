@@ -1,0 +1,126 @@
+"""The journal: one subject for each actor, appended to under a fence."""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncGenerator
+from datetime import datetime
+from typing import Any, NamedTuple
+
+from trouper.bus.address import Address
+from trouper.bus.envelope import Envelopes
+from trouper.bus.mail import Outbox, Position
+from trouper.bus.replay import replay, scan
+from trouper.bus.streams import WRONG_SEQUENCE, Refused, Stored, Streams
+from trouper.bus.subjects import Subjects
+from trouper.errors import StoreFull, Unreadable
+
+log = logging.getLogger("trouper")
+
+
+class Record(NamedTuple):
+    """An event as it is stored."""
+
+    type: str
+    run_id: str | None
+    data: dict[str, Any]
+
+
+class Entry(NamedTuple):
+    """One atomic step of an actor. The newest entry alone says who owns it and which mail it has taken."""
+
+    writer: str
+    time: float
+    owned: bool  # Its writer has effects in flight or mail unsent.
+    anchor: Position | None  # The message that is kept unacknowledged while work remains.
+    cursors: dict[str, int]  # The last message taken from each lane.
+    records: list[Record]
+    outbox: Outbox | None
+
+    @property
+    def owner(self) -> str | None:
+        return self.writer if self.owned else None
+
+    def has_taken(self, position: Position) -> bool:
+        return position.seq <= self.cursors.get(position.lane, 0)
+
+
+class Committed(NamedTuple):
+    address: Address
+    seq: int
+    entry: Entry
+    size: int
+
+
+class Fenced(Exception):
+    """Someone else has written to this journal since it was read."""
+
+
+class Journal:
+    def __init__(self, streams: Streams, subjects: Subjects, envelopes: Envelopes) -> None:
+        self._streams = streams
+        self._subjects = subjects
+        self._stream = subjects.journal_stream
+        self._envelopes = envelopes
+
+    async def append(self, address: Address, entry: Entry, after: int) -> Committed:
+        """Store `entry` if the journal still ends at `after`, else raise `Fenced`. Waits out a full store."""
+        data, warn_at = None, 0.0
+        while True:
+            try:
+                data = data or await self._envelopes.seal(entry)
+                seq = await self._store(self._subjects.journal(address), data, after)
+                return Committed(address, seq, entry, self._envelopes.size(data))
+            except StoreFull as error:
+                if time.monotonic() > warn_at:
+                    log.error("%s waits to write its journal. %s", address, error)
+                    warn_at = time.monotonic() + 60
+                await asyncio.sleep(1)
+
+    async def _store(self, subject: str, data: bytes, after: int) -> int:
+        fence = {"Nats-Expected-Last-Subject-Sequence": str(after)}
+        try:
+            seq: int = (await self._streams.store(subject, data, fence))["seq"]
+        except Refused as refused:
+            if refused.code != WRONG_SEQUENCE:
+                raise
+            # This may be a resend, fenced out by its own first copy, whose acknowledgement was lost.
+            stored = await self._streams.next(self._stream, subject, after)
+            if stored is None or stored.data != data:
+                raise Fenced from None
+            return stored.seq
+        return seq
+
+    async def head(self, address: Address) -> Committed:
+        """The newest entry, or a blank one at sequence 0."""
+        stored = await self._streams.last(self._stream, self._subjects.journal(address))
+        return await self._open(stored) if stored else blank(address)
+
+    async def read(self, address: Address, after: int = 0) -> AsyncGenerator[Committed]:
+        async for stored in scan(self._streams, self._stream, self._subjects.journal(address), after):
+            yield await self._open(stored)
+
+    async def replay(self, of: Address, start: int | datetime, *, follow: bool = False) -> AsyncGenerator[Committed]:
+        """The entries of many actors: either part of `of` may be `*`. One bad entry hides no others."""
+        subject = self._subjects.journal(of)
+        async for stored in replay(self._streams, self._stream, subject, start, follow=follow):
+            try:
+                yield await self._open(stored)
+            except Unreadable as error:
+                log.warning("Skipped: %s", error)
+
+    async def end(self) -> int:
+        """The sequence of the newest entry of any actor."""
+        return (await self._streams.state(self._stream))["last_seq"]
+
+    async def _open(self, stored: Stored) -> Committed:
+        address = Address(*stored.subject.split(".", 3)[2:])
+        try:
+            entry = await self._envelopes.open(Entry, stored.data)
+        except Unreadable as error:
+            raise Unreadable(f"Entry {stored.seq} in the journal of {address} cannot be read. {error}") from None
+        return Committed(address, stored.seq, entry, self._envelopes.size(stored.data))
+
+
+def blank(address: Address) -> Committed:
+    return Committed(address, 0, Entry("", 0.0, False, None, {}, [], None), 0)

@@ -1,0 +1,146 @@
+"""Posting mail to actors, and reading it back in the order that the broker stored it."""
+
+import asyncio
+from collections import Counter
+from collections.abc import AsyncGenerator, Callable
+from urllib.parse import unquote
+
+from nats.aio.msg import Msg
+from pydantic_core import to_json
+
+from trouper.bus import envelope
+from trouper.bus.address import Address, new_id
+from trouper.bus.blobs import Blobs
+from trouper.bus.connection import Subscription, Unavailable
+from trouper.bus.envelope import Envelopes
+from trouper.bus.mail import WAKE, DeadLetter, Letter, Mail, Outbox, Position, Reply
+from trouper.bus.public import Opened, parse_task, unnamed
+from trouper.bus.replay import read, scan
+from trouper.bus.streams import Stored, Streams
+from trouper.bus.subjects import TASK, TIMER, Subjects
+from trouper.errors import Unreadable, UsageError
+from trouper.values import digest
+
+
+class Mailboxes:
+    def __init__(self, streams: Streams, subjects: Subjects, envelopes: Envelopes, blobs: Blobs) -> None:
+        self._streams = streams
+        self._connection = streams.connection
+        self._subjects = subjects
+        self._envelopes = envelopes
+        self._blobs = blobs
+
+    async def post(self, letter: Letter, key: str | None = None) -> Position | None:
+        """Store a letter. Returns None if the broker has lately stored another with this `key`."""
+        subject = self._subjects.lane(letter.lane, letter.to)
+        data = await self._envelopes.seal(letter.mail)
+        ack = await self._streams.store(subject, data, {"Nats-Msg-Id": key or new_id()})
+        return None if ack.get("duplicate") else Position(letter.lane, ack["seq"])
+
+    async def wake(self, address: Address, at: float) -> Position | None:
+        """Have some worker look at the actor at that time."""
+        id = digest(f"{address} {at}")
+        return await self.post(Letter(address, TIMER, Mail(WAKE, id, {"at": at})), id)
+
+    async def send(self, outbox: Outbox, entry_seq: int) -> None:
+        """Deliver all of a journal entry's outgoing mail, in order and at least once."""
+        for number, letter in enumerate(outbox.letters):
+            await self.post(letter, f"{entry_seq}.{number}.{digest(letter.mail.id)}")
+        for dead in outbox.dead:
+            data = await self._envelopes.seal(dead)
+            await self._streams.store(self._subjects.dead(dead.id), data, {"Nats-Msg-Id": dead.id})
+        while outbox.replies and not await self._reply(outbox.replies):
+            await asyncio.sleep(0.05)
+            await self._connection.up.wait()
+
+    async def _reply(self, replies: list[Reply]) -> bool:
+        for subject, body in replies:
+            data = to_json(body, inf_nan_mode="null")
+            if len(data) > self._blobs.largest_message:
+                data = to_json({**body, "output": None, "error": None, "oversize": True})
+            await self._connection.publish(subject, data)
+        try:
+            await self._connection.request(None)
+        except Unavailable:
+            return False
+        return True
+
+    async def next(self, lane: str, subject: str, after: int) -> Stored | None:
+        return await self._streams.next(self._subjects.stream_of(lane), subject, after)
+
+    async def open(self, stored: Stored) -> Opened:
+        is_public = stored.subject.split(".", 2)[1] == TASK
+        if is_public and not stored.data.startswith(envelope.MARK):
+            return parse_task(stored, self._subjects)
+        try:
+            mail = await self._envelopes.open(Mail, stored.data)
+        except Unreadable as error:
+            return Opened(unnamed(stored), f"The mail cannot be read. {error}")
+        if mail.reply_to is not None and not self._subjects.may_reply_to(mail.reply_to):
+            return Opened(unnamed(stored), "The mail's `reply_to` is not a subject that may be answered.")
+        return Opened(mail)
+
+    def route(self, stored: Stored) -> tuple[Address, str]:
+        """Whose mail this is, and the lane in which it has its place.
+
+        A lane has one cursor, so it must be one subject read in order. Mail on a subject that is
+        spelled differently, or that many actors share, therefore gets a lane to itself.
+        """
+        _, kind, rest = stored.subject.split(".", 2)
+        if kind != TASK:
+            lane, name, key = rest.split(".", 2)
+            return Address(name, key), lane
+        name, _, key = rest.partition(".")
+        try:
+            if key:
+                solo = Address(name, key).session is None
+                to = Address.solo(name, unquote(key[1:])) if solo else Address.of(name, unquote(key))
+                return to, TASK if to.key == key else f"{TASK} {key}"
+        except UsageError:
+            pass  # Too long for a session. The agent refuses a task whose id is not its own key.
+        id = unnamed(stored).id if key else parse_task(stored, self._subjects).mail.id
+        return Address.solo(name, id), f"{TASK}#{stored.seq}"
+
+    async def queued(
+        self, of: Address, after: int = 0, *, own_subject_only: bool = False
+    ) -> AsyncGenerator[tuple[Address, Stored]]:
+        """Tasks in the queue, which include those that anchor running work. Either part of `of` may be `*`."""
+        subjects = self._subjects
+        own = subjects.lane(TASK, Address(of.name, ">" if of.key == "*" else of.key))
+        is_session = of.key != "*" and of.session is not None
+        for subject in [own] if is_session or own_subject_only else [own, subjects.open_tasks(of.name)]:
+            async for stored in read(self._streams, subjects.task_stream, subject, after):
+                to, _ = self.route(stored)
+                if of.key in ("*", to.key):
+                    yield to, stored
+
+    async def queue_end(self) -> int:
+        return (await self._streams.state(self._subjects.task_stream))["last_seq"]
+
+    async def backlog(self) -> Counter[str]:
+        """How many tasks each name has that are queued or running."""
+        counts = Counter[str]()
+        path, seen = f"STREAM.INFO.{self._subjects.task_stream}", 0
+        while True:
+            page = await self._streams.api(path, {"subjects_filter": ">", "offset": seen})
+            subjects = page["state"].get("subjects") or {}
+            for subject, count in subjects.items():
+                counts[subject.split(".")[2]] += count
+            if (seen := seen + len(subjects)) >= page.get("total", 0) or not subjects:
+                return counts
+
+    async def remove(self, position: Position) -> None:
+        await self._streams.delete(self._subjects.stream_of(position.lane), position.seq)
+
+    async def listen(self, address: Address, ring: Callable[[], None]) -> Subscription:
+        """Call `ring` when an actor may have new control mail or continuing work."""
+
+        async def on_bell(bell: Msg) -> None:
+            if bell.subject.split(".", 3)[2] != TIMER:
+                ring()
+
+        return await self._connection.subscribe(self._subjects.bells(address), on_bell, ring)
+
+    async def dead_letters(self) -> AsyncGenerator[DeadLetter]:
+        async for stored in scan(self._streams, self._subjects.dead_stream, self._subjects.dead(">")):
+            yield await self._envelopes.open(DeadLetter, stored.data)

@@ -1,0 +1,67 @@
+"""Errors, sorted by what the caller should do next."""
+
+
+class TrouperError(Exception):
+    """The root of every error that Trouper raises on purpose. The message names the cause and the fix."""
+
+
+class UsageError(TrouperError, ValueError):
+    """The calling code, its input or a setting is wrong. Trying again will not help."""
+
+
+class TooLarge(UsageError):
+    """A value is over the size limit. Nothing was stored."""
+
+
+class Conflict(TrouperError):
+    """The id, session or decision already belongs to something else."""
+
+
+class NotFound(TrouperError, LookupError):
+    """No such run or approval request."""
+
+
+class BrokerError(TrouperError):
+    """The broker cannot be reached, or refuses."""
+
+
+class StoreFull(BrokerError):
+    """The broker has no room. Make some, then try again."""
+
+
+class Unreadable(TrouperError):
+    """This code cannot read what is stored. The data is untouched: run code that can."""
+
+
+class ActorError(TrouperError):
+    """The actor that was asked could not handle the message."""
+
+
+class ModelError(TrouperError):
+    """A model call failed. If it is `transient`, another try may work, after `retry_after` seconds if given."""
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        status: int | None = None,
+        transient: bool = False,
+        retry_after: float | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        self.transient = transient
+        self.retry_after = retry_after
+
+
+def explain(error: BaseException) -> str:
+    """One line that says what went wrong."""
+    from pydantic_core import ValidationError  # Not at the top: `trouper --help` imports this module.
+
+    if isinstance(error, ValidationError):
+        problems = ((".".join(map(str, each["loc"])), each["msg"]) for each in error.errors()[:10])
+        return "; ".join(f"{place}: {problem}" if place else problem for place, problem in problems)
+    text = str(error).encode(errors="replace").decode()
+    if isinstance(error, TrouperError):
+        return text
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__

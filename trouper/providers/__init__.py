@@ -1,0 +1,1 @@
+"""Model clients on httpx. Nothing here knows of NATS."""

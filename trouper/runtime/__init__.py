@@ -1,0 +1,1 @@
+"""What people start: scripts, clients, workers, the embedded broker and the command line."""

@@ -1,0 +1,75 @@
+"""Loading a user's app: the agents, toolsets and actors at the top level of a file or a module."""
+
+import importlib
+import importlib.util
+import sys
+import sysconfig
+import traceback
+from collections.abc import Callable, Sequence
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NamedTuple
+
+from trouper.actors.agent.spec import AgentSpec
+from trouper.actors.custom.actor import Actor, handlers_of, name_of
+from trouper.actors.tools.toolset import Toolset
+from trouper.errors import UsageError, explain
+from trouper.runtime.worker import Hostable
+
+
+class App(NamedTuple):
+    hosted: list[Hostable]
+    lifespan: Callable[[], Any] | None
+
+
+def load(source: str, only: Sequence[str] = ()) -> App:
+    module = _import(source)
+    found: list[Hostable] = [each for each in vars(module).values() if _is_hostable(each)]
+    found += [toolset for each in found if isinstance(each, AgentSpec) for toolset in each.toolsets.values()]
+    if not found:
+        raise UsageError(f"{source} has no Agent, Toolset or Actor at its top level. Define or import one there.")
+    names = {_name(each) for each in found}
+    if unknown := set(only) - names:
+        raise UsageError(f"{source} has nothing named {min(unknown)!r}. Choose from: {', '.join(sorted(names))}.")
+    return App([each for each in found if not only or _name(each) in only], getattr(module, "lifespan", None))
+
+
+def _is_hostable(thing: object) -> bool:
+    if isinstance(thing, type) and issubclass(thing, Actor):
+        return bool(handlers_of(thing))
+    return isinstance(thing, AgentSpec | Toolset)
+
+
+def _name(thing: Hostable) -> str:
+    return name_of(thing) if isinstance(thing, type) else thing.name
+
+
+def _import(source: str) -> ModuleType:
+    path = Path(source)
+    is_file = path.suffix == ".py" or len(path.parts) > 1
+    if is_file and not path.is_file():
+        raise UsageError(f"There is no file {source}. Give the path of a Python file, or a module's name.")
+    sys.path.insert(0, str(path.resolve().parent if is_file else Path.cwd()))
+    try:
+        return _import_file(path) if is_file else importlib.import_module(source)
+    except (Exception, SystemExit) as error:  # noqa: BLE001 - It is the user's code.
+        frames = traceback.extract_tb(error.__traceback__)
+        own = [each for each in frames if Path(each.filename).is_file() and not _is_library(each.filename)]
+        place = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
+        raise UsageError(f"Cannot import {source}: {explain(error).rstrip('.')}{place}. Fix that and retry.") from None
+
+
+def _is_library(file: str) -> bool:
+    libraries = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), Path(__file__).parents[1])
+    return any(Path(file).is_relative_to(str(each)) for each in libraries)
+
+
+def _import_file(path: Path) -> ModuleType:
+    name = path.stem if path.stem not in sys.modules else f"_app_{path.stem}"
+    loader = SourceFileLoader(name, str(path.resolve()))
+    spec = importlib.util.spec_from_loader(name, loader)
+    assert spec is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    loader.exec_module(module)
+    return module

@@ -1,0 +1,79 @@
+"""A loop on a thread of its own, for callers that are not async. It works where a loop already runs."""
+
+import asyncio
+import atexit
+import os
+import threading
+from collections.abc import AsyncGenerator, Coroutine, Generator
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+from trouper.errors import UsageError
+from trouper.loops import new_loop
+
+T = TypeVar("T")
+_THREAD = "trouper-loop"
+_lock = threading.Lock()
+_loops: dict[int, asyncio.AbstractEventLoop] = {}  # By process, since a fork takes no threads along.
+
+
+def _loop() -> asyncio.AbstractEventLoop:
+    with _lock:
+        if os.getpid() not in _loops:
+            _loops[os.getpid()] = _start()
+        return _loops[os.getpid()]
+
+
+def _start() -> asyncio.AbstractEventLoop:
+    loop, stopping, pid = new_loop(), asyncio.Event(), os.getpid()
+
+    def serve() -> None:
+        with asyncio.Runner(loop_factory=lambda: loop) as runner:
+            runner.run(stopping.wait())
+
+    def stop() -> None:
+        if os.getpid() == pid:
+            loop.call_soon_threadsafe(stopping.set)
+            thread.join(5)
+
+    thread = threading.Thread(target=serve, name=_THREAD, daemon=True)
+    thread.start()
+    atexit.register(stop)
+    return loop
+
+
+def wait(work: Coroutine[Any, Any, T]) -> T:
+    """Run `work` to its end. Ctrl-C cancels it and waits for it to tidy up; a second does not wait."""
+    loop = _loop()
+    if threading.current_thread().name == _THREAD:
+        work.close()
+        raise UsageError("A blocking call inside an async tool would wait for itself. Await `arun` instead.")
+    ended: Future[asyncio.Task[T]] = Future()
+    tasks: list[asyncio.Task[T]] = []
+
+    def begin() -> None:
+        tasks.append(loop.create_task(work))
+        tasks[0].add_done_callback(ended.set_result)
+
+    loop.call_soon_threadsafe(begin)
+    try:
+        task = ended.result()
+    except BaseException:
+        loop.call_soon_threadsafe(lambda: tasks[0].cancel())
+        ended.result()
+        raise
+    return task.result()
+
+
+def iterate(items: AsyncGenerator[T]) -> Generator[T]:
+    async def take() -> list[T]:
+        async for item in items:
+            return [item]
+        return []
+
+    try:
+        while taken := wait(take()):
+            yield taken[0]
+    finally:
+        if _loop().is_running():
+            wait(items.aclose())

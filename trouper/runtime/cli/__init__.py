@@ -1,0 +1,22 @@
+"""The `trouper` command. Each command imports the runtime only when it runs, so that `--help` is quick."""
+
+import typer
+
+from trouper.runtime.cli import approvals, fleet, processes, runs, tasks
+
+app = typer.Typer(
+    help="LLM agents as durable actors on NATS. Start with `trouper demo`.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+for command in (processes.demo, processes.broker, processes.worker, tasks.submit, tasks.tap, fleet.ps):
+    app.command()(command)
+app.add_typer(runs.app, name="runs")
+app.add_typer(approvals.app, name="approvals")
+app.add_typer(fleet.dlq, name="dlq")
+
+
+def main() -> None:
+    app(prog_name="trouper")

@@ -1,0 +1,87 @@
+"""Printing. Whatever users and models wrote stays text: it can move no cursor and set no colour."""
+
+import logging
+import re
+import sys
+from collections.abc import Iterable, Sequence
+from datetime import datetime
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from trouper.bus.events import Event
+
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_UNSHOWN = {"fingerprint", "echo", "accepted", "id", "decision_id", "caller", "until", "deadline", "finish"}
+
+
+def as_text(text: str) -> str:
+    return _CONTROLS.sub(lambda found: found[0].encode("unicode_escape").decode(), text.replace("\r\n", "\n"))
+
+
+def to_json(value: object) -> str:
+    import pydantic_core
+
+    return pydantic_core.to_json(value, inf_nan_mode="null", bytes_mode="base64", ensure_ascii=True).decode()
+
+
+def say(text: str) -> None:
+    print(as_text(text), flush=True)
+
+
+def say_json(value: object) -> None:
+    print(to_json(value), flush=True)
+
+
+def note(text: str) -> None:
+    print(as_text(text), file=sys.stderr, flush=True)
+
+
+def whole(value: object) -> str:
+    import pydantic_core
+
+    return value if isinstance(value, str) else pydantic_core.to_json(value).decode()
+
+
+def brief(value: object, width: int = 60) -> str:
+    text = " ".join(whole(value)[: 4 * width].split()) if value is not None else ""
+    return text if len(text) <= width else text[: width - 1] + "…"
+
+
+def clock(time: float) -> str:
+    moment = datetime.fromtimestamp(time)
+    return moment.strftime("%H:%M:%S" if moment.date() == datetime.now().date() else "%Y-%m-%d %H:%M:%S")
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[object]], *, if_empty: str) -> None:
+    """Columns that never wrap or cut, so that an id can be copied."""
+    from rich.cells import cell_len, set_cell_size
+
+    cells = [[as_text(str(cell)) for cell in row] for row in (headings, *rows)]
+    if len(cells) == 1:
+        note(if_empty)
+        return
+    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        print("  ".join(map(set_cell_size, row, widths)).rstrip())
+
+
+def event_line(event: "Event", *, with_run: bool = True) -> str:
+    shown = {key: value for key, value in event.data.items() if key not in _UNSHOWN and (value or key == "result")}
+    if usage := shown.pop("usage", None):
+        shown["tokens"] = usage["input_tokens"] + usage["output_tokens"]
+    if calls := shown.pop("tool_calls", None):
+        shown["calls"] = ",".join(each["name"] for each in calls)
+    details = " ".join(f"{key}={brief(value, 300 if key == 'error' else 80)}" for key, value in shown.items())
+    who = f"{event.run_id or event.name}  " if with_run else ""
+    return f"{clock(event.time)}  {event.type:<19}  {who}{details}".rstrip()
+
+
+class _Formatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return as_text(super().format(record))
+
+
+def show_logs() -> None:
+    handler, log = logging.StreamHandler(), logging.getLogger("trouper")
+    handler.setFormatter(_Formatter("trouper: %(message)s"))
+    log.handlers, log.propagate = [handler], False

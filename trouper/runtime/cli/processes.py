@@ -1,0 +1,126 @@
+"""The commands that own a process: `trouper worker`, `broker` and `demo`."""
+
+import gc
+import os
+import signal
+import threading
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from trouper.runtime.cli import output
+from trouper.runtime.cli.command import Json, Namespace, Url, asynchronous, fail
+
+if TYPE_CHECKING:
+    import asyncio
+
+    from trouper.runtime.worker import Worker
+
+_EXIT_WAIT = 5
+
+
+def worker(
+    app: Annotated[str, Argument(help="A Python file, or a module's name.")],
+    only: Annotated[list[str] | None, Option(metavar="NAME", help="Host only this. Repeat it for more.")] = None,
+    concurrency: Annotated[int | None, Option(help="How many runs and calls at once. By default 100.")] = None,
+    drain_timeout: Annotated[
+        float | None, Option(help="Seconds for calls to finish on SIGTERM. By default 30.")
+    ] = None,
+    url: Url = None,
+    namespace: Namespace = None,
+) -> None:
+    """Host the agents, toolsets and actors at the top level of a file."""
+    from trouper.errors import TrouperError
+    from trouper.runtime.app import load
+    from trouper.runtime.worker import Worker
+
+    try:  # Before there is a loop, as the app may start one of its own while it is imported.
+        hosted, lifespan = load(app, [name for each in only or () for name in each.split(",")])
+        made = Worker(
+            *hosted,
+            lifespan=lifespan,
+            concurrency=concurrency,
+            drain_timeout=drain_timeout,
+            url=url,
+            namespace=namespace,
+        )
+    except TrouperError as error:
+        fail(str(error))
+    # With thousands of runs in memory, the collector's default pace takes half of the CPU.
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 50)
+    _work(worker=made)
+
+
+@asynchronous
+async def _work(worker: "Worker") -> None:
+    async with worker:
+        stop = _on_signal()
+        output.say(f"Worker {worker.id} is ready. It hosts {', '.join(worker.kinds)}.")
+        await stop.wait()
+        output.note("Draining. Signal again to stop at once.")
+    # A tool that ignores cancellation would keep the loop from closing.
+    last_resort = threading.Timer(_EXIT_WAIT, os._exit, [0])
+    last_resort.daemon = True
+    last_resort.start()
+
+
+def _on_signal() -> "asyncio.Event":
+    import asyncio
+
+    stop, loop = asyncio.Event(), asyncio.get_running_loop()
+
+    def on_signal(number: int, _: object) -> None:
+        if stop.is_set():
+            os._exit(128 + number)
+        loop.call_soon_threadsafe(stop.set)
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, on_signal)
+    return stop
+
+
+@asynchronous
+async def broker(
+    listen: Annotated[str | None, Option(metavar="HOST:PORT", help="By default a free port on loopback.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Run the project's broker in the foreground, and say how to connect to it."""
+    import asyncio
+    import socket
+
+    from trouper.loops import within
+    from trouper.runtime.broker.embedded import Embedded, parse_address
+    from trouper.runtime.settings import Settings
+
+    settings, wanted = Settings.load(), parse_address(listen) if listen else None
+    embedded = Embedded(settings.home, settings.nats_server)
+    endpoint = await asyncio.to_thread(embedded.join, wanted)
+    if wanted and wanted not in ((endpoint.host, endpoint.port), (endpoint.host, 0)):
+        fail(f"This project's broker already runs at {endpoint.host}:{endpoint.port}. Stop what uses it, and retry.")
+    stop = _on_signal()
+    url = endpoint.url_at(socket.gethostname()) if endpoint.local_host != endpoint.host else endpoint.url
+    if as_json:
+        output.say_json({"url": url, "store": settings.home})
+    else:
+        output.say(f"The broker is ready, with its data in {settings.home}.")
+        output.say(f"Commands in this project find it by themselves. Anywhere else:\n\n  export NATS_URL={url}\n")
+    while not await within(1, stop.wait()):
+        if embedded.keeper and embedded.keeper.poll() is not None:
+            fail(f"The broker has stopped. See {settings.home / 'broker.log'}.")
+    if embedded.keeper:
+        embedded.keeper.terminate()
+        await asyncio.to_thread(embedded.keeper.wait)
+    embedded.leave()
+
+
+@asynchronous
+async def demo(
+    model: Annotated[str | None, Option(help="A real model, such as openai:gpt-4o-mini, for the scripted one.")] = None,
+    runs: Annotated[int | None, Option(min=1, max=10_000, help="By default 60, or 12 with a real model.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Start workers, submit a batch, kill a worker, and count what happened. It needs no key."""
+    from trouper.runtime.demo.show import show
+
+    await show(model, runs or (12 if model else 60), as_json=as_json)

@@ -1,0 +1,100 @@
+"""`trouper runs`."""
+
+from typing import TYPE_CHECKING, Annotated, Literal
+
+from typer import Argument, Option, Typer
+
+from trouper.runtime.cli import output
+from trouper.runtime.cli.command import Json, fail, with_client
+
+if TYPE_CHECKING:
+    from trouper.runtime.client import Client
+    from trouper.runtime.run import Run
+
+app = Typer(help="List, inspect and cancel runs.", no_args_is_help=True)
+RunId = Annotated[str, Argument(metavar="RUN", help="As `runs list` shows it, or the id it was submitted with.")]
+Status = Literal["queued", "running", "waiting", "completed", "failed", "cancelled"]
+_CANCEL_WAIT = 10
+
+
+@app.command("list")
+@with_client
+async def list_runs(
+    client: "Client",
+    name: Annotated[str | None, Option(help="Only this agent's.")] = None,
+    session: Annotated[str | None, Option(help="Only this session's.")] = None,
+    status: Annotated[Status | None, Option(help="Only those in this state.")] = None,
+    limit: Annotated[int, Option(min=0, help="How many. 0 lists all.")] = 50,
+    as_json: Json = False,
+) -> None:
+    """List runs, newest first."""
+    runs = await client.runs(name=name, session=session, status=status, limit=limit or None)
+    if as_json:
+        for run in runs:
+            output.say_json(run)
+    else:
+        rows = (
+            (r.id, r.status, output.clock(r.created), r.usage.total_tokens, output.brief(r.input, 50)) for r in runs
+        )
+        output.table(("RUN", "STATUS", "CREATED", "TOKENS", "INPUT"), rows, if_empty="No runs.")
+    if len(runs) == limit > 0:
+        output.note(f"These are the newest {limit}. `--limit 0` lists all.")
+
+
+@app.command()
+@with_client
+async def show(client: "Client", id: RunId, as_json: Json = False) -> None:
+    """Show a run and its events."""
+    run = await _find(client, id)
+    info, events = await run.info(), await run.events()
+    if as_json:
+        from dataclasses import asdict
+
+        output.say_json({**asdict(info), "events": events})
+        return
+    waits_for = [f"a decision on {each.id}" for each in info.approvals.values()]
+    waits_for += [f"the toolset {each}" for each in set(info.toolsets.values())]
+    fields = {"run": info.id, "status": info.status, "waits for": ", ".join(waits_for), "user": info.user}
+    for label, value in (fields | {"input": info.input, "output": info.output, "error": info.error}).items():
+        if value not in (None, ""):
+            output.say(f"{label:<9} {output.whole(value)}")
+    usage = info.usage
+    output.say(f"{'usage':<9} {usage.requests} requests, {usage.input_tokens} tokens in, {usage.output_tokens} out\n")
+    for event in events:
+        output.say(output.event_line(event, with_run=False))
+
+
+@app.command()
+@with_client
+async def cancel(client: "Client", id: RunId, as_json: Json = False) -> None:
+    """Cancel a run, and wait a moment for it to stop."""
+    from trouper.loops import within
+
+    run = await _find(client, id)
+    info = await run.info()
+    if info.status in ("completed", "failed"):
+        fail(f"The run {run.id} has already {info.status}.")
+    await run.cancel()
+    # A run that is under way may be in a script, which no roll call finds.
+    if info.status == "running" or not await client.why_unhosted(info.name):
+        await within(_CANCEL_WAIT, run.result())
+    status = (await run.info()).status
+    if as_json:
+        output.say_json({"id": run.id, "status": status})
+    elif status in ("cancelled", "completed", "failed"):
+        output.say(f"{run.id} {status}")
+    else:
+        output.say(f"{run.id} will be cancelled as soon as a worker hosts {info.name!r}.")
+
+
+async def _find(client: "Client", id: str) -> "Run":
+    from trouper.bus.address import given_id
+
+    if ":" in id:
+        return client.run(id)
+    matches = [run.id for run in await client.runs(limit=None) if given_id(run.id) == id]
+    if not matches:
+        fail(f"There is no run {id}. `trouper runs list` shows the ids.")
+    if len(matches) > 1:
+        fail(f"Several runs have that id. Choose one of: {', '.join(matches[:10])}.")
+    return client.run(matches[0])

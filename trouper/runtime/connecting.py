@@ -1,0 +1,103 @@
+"""`connect()`, and the blocking form of the client."""
+
+from collections.abc import AsyncGenerator, Callable, Coroutine, Generator
+from contextlib import AsyncExitStack
+from functools import wraps
+from typing import Any, Concatenate, ParamSpec, TypeVar, Unpack
+
+from trouper.actors.agent.spec import AgentSpec
+from trouper.runtime import background
+from trouper.runtime.broker import open_bus
+from trouper.runtime.client import Client, TaskOptions
+from trouper.runtime.run import Run
+from trouper.runtime.settings import Settings
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class _Blocking:
+    def __init__(self, inner: object) -> None:
+        self.inner = inner
+
+
+def _waits(
+    method: Callable[Concatenate[Any, P], Coroutine[Any, Any, T]],
+) -> Callable[Concatenate[_Blocking, P], T]:
+    @wraps(method)
+    def blocking(self: _Blocking, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return background.wait(method(self.inner, *args, **kwargs))
+
+    return blocking
+
+
+def _iterates(
+    method: Callable[Concatenate[Any, P], AsyncGenerator[T]],
+) -> Callable[Concatenate[_Blocking, P], Generator[T]]:
+    @wraps(method)
+    def blocking(self: _Blocking, /, *args: P.args, **kwargs: P.kwargs) -> Generator[T]:
+        return background.iterate(method(self.inner, *args, **kwargs))
+
+    return blocking
+
+
+class SyncRun(_Blocking):
+    """`Run`, with methods that block."""
+
+    inner: Run
+    info = _waits(Run.info)
+    events = _waits(Run.events)
+    cancel = _waits(Run.cancel)
+    result = _waits(Run.result)
+    stream = _iterates(Run.stream)
+
+    @property
+    def id(self) -> str:
+        return self.inner.id
+
+
+class SyncClient(_Blocking):
+    """`Client`, with methods that block."""
+
+    inner: Client
+    runs = _waits(Client.runs)
+    history = _waits(Client.history)
+    tap = _iterates(Client.tap)
+    approvals = _waits(Client.approvals)
+    approve = _waits(Client.approve)
+    deny = _waits(Client.deny)
+    tell = _waits(Client.tell)
+    ask = _waits(Client.ask)
+    why_unhosted = _waits(Client.why_unhosted)
+    workers = _waits(Client.workers)
+    backlog = _waits(Client.backlog)
+    dead_letters = _waits(Client.dead_letters)
+
+    def submit(self, agent: str | AgentSpec, input: object, **options: Unpack[TaskOptions]) -> SyncRun:
+        return SyncRun(background.wait(self.inner.submit(agent, input, **options)))
+
+    def run(self, id: str) -> SyncRun:
+        return SyncRun(self.inner.run(id))
+
+
+class Connecting:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._stack = AsyncExitStack()
+
+    async def __aenter__(self) -> Client:
+        return Client(await self._stack.enter_async_context(open_bus(self._settings)))
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._stack.aclose()
+
+    def __enter__(self) -> SyncClient:
+        return SyncClient(background.wait(self.__aenter__()))
+
+    def __exit__(self, *_: object) -> None:
+        background.wait(self.__aexit__())
+
+
+def connect(url: str | None = None, *, token: str | None = None, namespace: str | None = None) -> Connecting:
+    """A client, by `async with` or by `with`. The broker is `url`, else `NATS_URL`, else the embedded one."""
+    return Connecting(Settings.load(url=url, token=token, namespace=namespace))

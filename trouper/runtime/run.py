@@ -1,0 +1,159 @@
+"""A handle on one run, from any process."""
+
+import logging
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing
+from dataclasses import replace
+
+from trouper.actors.agent import facts
+from trouper.actors.agent.task import CANCEL, Result
+from trouper.bus.address import Address, given_id
+from trouper.bus.bus import Bus
+from trouper.bus.events import Event, Feed, split_cursor
+from trouper.bus.mail import Letter, Mail
+from trouper.bus.subjects import CONTROL
+from trouper.errors import NotFound
+from trouper.runtime import summary
+from trouper.runtime.patience import patience
+from trouper.runtime.summary import ENDINGS, RunInfo
+
+log = logging.getLogger("trouper")
+_TEXT_FIELDS = {facts.ModelReplied.type: "text", facts.ModelFailed.type: "kept"}
+
+
+class Run:
+    def __init__(self, bus: Bus, id: str, start: str | None = None) -> None:
+        """`start` is a cursor before the run's first event. Only one who knows that the run exists gives it."""
+        self.address = Address.of_run(id)
+        self.id = self.address.run_id(given_id(id))
+        self._bus = bus
+        self._start = start
+        self._missed: set[str] = set()
+
+    def __repr__(self) -> str:
+        return f"Run({self.id!r})"
+
+    async def info(self) -> RunInfo:
+        """The run as it stands now. Raises `NotFound`."""
+        async with patience(self._bus):
+            # A task leaves the queue only once the journal has it, so one of the three looks must find it.
+            run = await self._journaled()
+            run = run or (await summary.still_queued(self._bus, self.address)).get(self.id)
+            run = run or await self._journaled()
+        if run is None:
+            raise NotFound(f"There is no run {self.id}. `trouper runs list` shows the ids.")
+        self._start = self._start or ""
+        return run
+
+    async def _journaled(self) -> RunInfo | None:
+        runs: dict[str, RunInfo] = {}
+        async for event in self._stored():
+            summary.note(runs, event)
+        return runs.get(self.id)
+
+    async def events(self) -> list[Event]:
+        """What is in the journal so far."""
+        async with patience(self._bus):
+            return [event async for event in self._stored()]
+
+    async def _stored(self) -> AsyncIterator[Event]:
+        async for event in self._bus.events.stored(self.address, self._start or ""):
+            if event.run_id == self.id:
+                yield event
+
+    async def cancel(self) -> None:
+        """Ask for the run to stop. `result` says when it has, and whether it had finished anyway."""
+        await self._check_exists()
+        async with patience(self._bus):
+            await self._bus.mailboxes.post(Letter(self.address, CONTROL, Mail(CANCEL, given_id(self.id), {})))
+
+    async def result(self) -> Result:
+        """Wait for the run to end, in whichever way."""
+        await self._check_exists()
+        runs: dict[str, RunInfo] = {}
+        cursor, is_first = self._start or "", True
+        async with self._bus.events.feed(self.address, "agent.run.*") as feed:
+            while True:
+                async for event in self._bus.events.stored(self.address, cursor):
+                    cursor = event.cursor
+                    if self._is_last(event):
+                        return summary.result_in(event)
+                    if event.run_id == self.id:
+                        summary.note(runs, event)
+                if not is_first:
+                    await self._mention_missing_workers(runs.get(self.id))
+                is_first = False
+                while announced := await feed.next():
+                    if self._is_last(announced[0]):
+                        return summary.result_in(announced[0])
+
+    async def stream(self, after: str | None = None) -> AsyncGenerator[Event]:
+        """The run's events, from its start or from any event's cursor, to its end.
+
+        The `llm.call.delta` events before an `llm.call.after` always add up to its text, for a reader
+        that comes late or falls behind too. Those before an `llm.call.error` are withdrawn.
+        """
+        await self._check_exists()
+        runs: dict[str, RunInfo] = {}
+        is_first = True
+        async with self._bus.events.feed(self.address) as feed, aclosing(self.follow(feed, after)) as events:
+            async for event in events:
+                if event:
+                    summary.note(runs, event)
+                    yield event
+                elif is_first:
+                    is_first = False
+                    if after and await self._ended_by(after):
+                        return
+                else:
+                    await self._mention_missing_workers(runs.get(self.id))
+
+    async def follow(self, feed: Feed, after: str | None = None) -> AsyncGenerator[Event | None]:
+        """`stream`, on a feed that is already open. None means that the reader has caught up."""
+        # A delta's cursor is that of the event before it, and how much text has come since.
+        base, told = split_cursor(after or self._start or "")
+        async with aclosing(self._bus.events.follow(feed, self.address, base)) as events:
+            async for event in events:
+                if event is None:
+                    yield None
+                elif event.run_id != self.id:
+                    continue
+                elif event.type == facts.ModelSaid.type:
+                    if event.data["offset"] == told:
+                        told += len(event.data["text"])
+                        yield replace(event, cursor=f"{base}-{told:09}")
+                else:
+                    if len(said := _text_in(event)) > told:
+                        rest = {"text": said[told:], "offset": told}
+                        yield replace(event, type=facts.ModelSaid.type, data=rest, cursor=f"{base}-{len(said):09}")
+                    base, told = event.cursor, 0 if event.type.startswith("llm.") else told
+                    yield event
+                    if event.type in ENDINGS:
+                        return
+
+    def _is_last(self, event: Event) -> bool:
+        return event.run_id == self.id and event.type in ENDINGS
+
+    async def _ended_by(self, cursor: str) -> bool:
+        return any(self._is_last(event) and event.cursor <= cursor for event in await self.events())
+
+    async def _check_exists(self) -> None:
+        if self._start is None:
+            await self.info()
+
+    async def _mention_missing_workers(self, run: RunInfo | None) -> None:
+        for name in {self.address.name, *(run.toolsets.values() if run else ())} - self._missed:
+            if not await self._bus.roster.is_hosted(name):
+                self._missed.add(name)
+                log.warning("%s", await no_worker(self._bus, name))
+
+
+async def no_worker(bus: Bus, name: str) -> str:
+    hosted = sorted({each for worker in await bus.roster.workers() for each in worker.hosts})
+    others = f"Workers host only: {', '.join(hosted)}. Check the name, or start" if hosted else "Start"
+    return f"No worker hosts {name!r}, so its work is kept in the queue. {others} one with `trouper worker APP`."
+
+
+def _text_in(event: Event) -> str:
+    text: str = event.data[field] if (field := _TEXT_FIELDS.get(event.type)) else ""
+    return text

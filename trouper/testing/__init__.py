@@ -1,0 +1,5 @@
+"""For testing agents with no key and no network."""
+
+from trouper.testing.scripted import ScriptedModel, call
+
+__all__ = ["ScriptedModel", "call"]
