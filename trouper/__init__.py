@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from trouper.actors.agent.spec import Limits
-    from trouper.actors.agent.task import Result, RunFailed, RunWaiting
     from trouper.actors.custom.actor import Actor, ActorContext, handler
+    from trouper.actors.runs import Result, RunFailed, RunWaiting
     from trouper.actors.tools.context import Context
     from trouper.actors.tools.tool import Tool, tool
     from trouper.actors.tools.toolset import Toolset, remote
@@ -71,7 +71,7 @@ __all__ = [
 # Each name is imported on first use, so that `trouper --help` need not load the runtime.
 _HOMES = {
     "actors.agent.spec": ("Limits",),
-    "actors.agent.task": ("Result", "RunFailed", "RunWaiting"),
+    "actors.runs": ("Result", "RunFailed", "RunWaiting"),
     "actors.custom.actor": ("Actor", "ActorContext", "handler"),
     "actors.tools.context": ("Context",),
     "actors.tools.tool": ("Tool", "tool"),

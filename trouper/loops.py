@@ -1,8 +1,9 @@
 """Event loops, and resources that live as long as one does."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Awaitable, Callable, Hashable, Iterable
+from collections.abc import Awaitable, Callable, Hashable, Iterable
 from contextlib import AbstractAsyncContextManager
+from contextvars import Context
 from typing import Any, Generic, TypeVar
 
 K = TypeVar("K", bound=Hashable)
@@ -43,26 +44,32 @@ async def within(seconds: float | None, waiting: Awaitable[object]) -> bool:
 
 
 class PerLoop(Generic[K, T]):
-    """One resource for each loop and key, opened on first use and closed when the loop shuts down."""
+    """One resource for each loop and key, opened on first use.
+
+    A task holds it open until it is cancelled, which `asyncio.run` does as it ends.
+    """
 
     def __init__(self, open_resource: Callable[[K], AbstractAsyncContextManager[T]]) -> None:
         self._open_resource = open_resource
-        self._locks: dict[tuple[object, K], asyncio.Lock] = {}
-        self._held: dict[tuple[object, K], tuple[T, AsyncGenerator[T]]] = {}
+        self._held: dict[tuple[object, K], tuple[asyncio.Future[T], asyncio.Task[None]]] = {}
 
     async def get(self, key: K) -> T:
-        place = (asyncio.get_running_loop(), key)
-        if place not in self._held:
-            async with self._locks.setdefault(place, asyncio.Lock()):
-                if place not in self._held:
-                    holder = self._hold(place)
-                    self._held[place] = (await anext(holder), holder)
-        return self._held[place][0]
+        loop = asyncio.get_running_loop()
+        if (loop, key) not in self._held:
+            opening: asyncio.Future[T] = loop.create_future()
+            self._held[loop, key] = opening, loop.create_task(self._hold(key, opening), context=Context())
+        opened, _ = self._held[loop, key]
+        return opened.result() if opened.done() else await asyncio.shield(opened)
 
-    async def _hold(self, place: tuple[object, K]) -> AsyncGenerator[T]:
-        # A loop closes its suspended generators as it shuts down, which is the only hook it offers.
-        async with self._open_resource(place[1]) as resource:
-            try:
-                yield resource
-            finally:
-                del self._held[place], self._locks[place]
+    async def _hold(self, key: K, opened: asyncio.Future[T]) -> None:
+        try:
+            async with self._open_resource(key) as resource:
+                opened.set_result(resource)
+                await asyncio.Future()
+        except Exception as error:
+            if opened.done():
+                raise
+            opened.set_exception(error)
+        finally:
+            opened.cancel()
+            del self._held[opened.get_loop(), key]

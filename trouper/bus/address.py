@@ -48,6 +48,12 @@ class Address(NamedTuple):
         return cls(check_name(name), _SOLO + encode(id, "id"))
 
     @classmethod
+    def parse(cls, name: str, key: str) -> Self:
+        """From a subject, in which another program may have encoded less, or more, than Trouper would."""
+        text = unquote(key.removeprefix(_SOLO), errors="strict")
+        return cls.solo(name, text) if key.startswith(_SOLO) else cls.of(name, text)
+
+    @classmethod
     def of_run(cls, run_id: str) -> Self:
         match run_id.split(":"):
             case [name, id]:

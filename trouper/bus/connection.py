@@ -20,7 +20,7 @@ from nats.aio.subscription import Subscription as NatsSubscription
 
 from trouper.bus.address import new_id
 from trouper.errors import BrokerError
-from trouper.loops import cancel
+from trouper.loops import cancel, within
 
 log = logging.getLogger("trouper")
 RECONNECT_PAUSE = 0.1
@@ -34,6 +34,13 @@ class Unavailable(Exception):
 
 class NoResponders(Unavailable):
     """The broker knows of nobody who listens there."""
+
+
+class _Client(Client):
+    async def _process_op_err(self, e: Exception) -> None:
+        # nats-py would flush this to the broken socket, fail, and leave the client half closed.
+        self._pending, self._pending_data_size = [], 0
+        await super()._process_op_err(e)
 
 
 @dataclass(eq=False)
@@ -78,6 +85,7 @@ class Connection:
         await cancel(self._keeper)
         with suppress(OSError):
             await self.client.close()
+        await asyncio.sleep(0)  # nats-py cancels its tasks, and does not wait for them.
 
     @property
     def heard(self) -> int:
@@ -141,7 +149,7 @@ class Connection:
             answer.set_result(message)
 
     async def _connect(self) -> None:
-        client, lost = Client(), asyncio.Event()
+        client, lost = _Client(), asyncio.Event()
         cause: Exception | None = None
 
         async def on_error(error: Exception) -> None:
@@ -192,7 +200,8 @@ class Connection:
 
     async def _keep(self) -> None:
         while True:
-            await self._lost.wait()
+            while self.client.is_connected:  # Its callback never comes if the socket will not close.
+                await within(1, self._lost.wait())
             self.up.clear()
             log.warning("Lost the broker at %s. Reconnecting.", self.url)
             for inbox in list(self._requests):

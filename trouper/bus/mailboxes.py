@@ -3,7 +3,6 @@
 import asyncio
 from collections import Counter
 from collections.abc import AsyncGenerator, Callable
-from urllib.parse import unquote
 
 from nats.aio.msg import Msg
 from pydantic_core import to_json
@@ -69,9 +68,18 @@ class Mailboxes:
         return await self._streams.next(self._subjects.stream_of(lane), subject, after)
 
     async def open(self, stored: Stored) -> Opened:
-        is_public = stored.subject.split(".", 2)[1] == TASK
-        if is_public and not stored.data.startswith(envelope.MARK):
-            return parse_task(stored, self._subjects)
+        if not stored.subject.startswith(self._subjects.open_tasks("")):
+            return await self._unseal(stored)
+        is_sealed = stored.data.startswith(envelope.MARK)
+        opened = await self._unseal(stored) if is_sealed else parse_task(stored, self._subjects)
+        address, _ = self.route(stored)
+        # A task whose subject names no session goes to an actor of its own, which its id must lead to.
+        if not opened.fault and address.session is None and address != Address.solo(address.name, opened.mail.id):
+            fault = "A session in a subject must be UTF-8, of at most 1,000 bytes, with a leading '@' written '%40'."
+            return opened._replace(fault=fault)
+        return opened
+
+    async def _unseal(self, stored: Stored) -> Opened:
         try:
             mail = await self._envelopes.open(Mail, stored.data)
         except Unreadable as error:
@@ -91,15 +99,13 @@ class Mailboxes:
             lane, name, key = rest.split(".", 2)
             return Address(name, key), lane
         name, _, key = rest.partition(".")
+        if not key:
+            return Address.solo(name, parse_task(stored, self._subjects).mail.id), f"{TASK}#{stored.seq}"
         try:
-            if key:
-                solo = Address(name, key).session is None
-                to = Address.solo(name, unquote(key[1:])) if solo else Address.of(name, unquote(key))
-                return to, TASK if to.key == key else f"{TASK} {key}"
-        except UsageError:
-            pass  # Too long for a session. The agent refuses a task whose id is not its own key.
-        id = unnamed(stored).id if key else parse_task(stored, self._subjects).mail.id
-        return Address.solo(name, id), f"{TASK}#{stored.seq}"
+            to = Address.parse(name, key)
+        except (UsageError, UnicodeError):
+            return Address.solo(name, f"{unnamed(stored).id}-refused"), f"{TASK}#{stored.seq}"
+        return to, TASK if to.key == key else f"{TASK} {key}"
 
     async def queued(
         self, of: Address, after: int = 0, *, own_subject_only: bool = False

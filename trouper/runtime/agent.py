@@ -4,7 +4,7 @@ from collections.abc import AsyncGenerator, Generator
 from typing import Unpack
 
 from trouper.actors.agent.spec import AgentSpec
-from trouper.actors.agent.task import Result
+from trouper.actors.runs import Result
 from trouper.bus.events import Event
 from trouper.runtime import background, script
 from trouper.runtime.client import TaskOptions, submission

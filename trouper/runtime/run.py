@@ -6,7 +6,8 @@ from contextlib import aclosing
 from dataclasses import replace
 
 from trouper.actors.agent import facts
-from trouper.actors.agent.task import CANCEL, Result
+from trouper.actors.agent.task import CANCEL
+from trouper.actors.runs import Result
 from trouper.bus.address import Address, given_id
 from trouper.bus.bus import Bus
 from trouper.bus.events import Event, Feed, split_cursor

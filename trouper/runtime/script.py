@@ -9,9 +9,9 @@ from contextlib import aclosing, asynccontextmanager
 from trouper.actors.agent.session import Session
 from trouper.actors.agent.spec import AgentSpec
 from trouper.actors.agent.state import Phase
-from trouper.actors.agent.task import Result, RunFailed, RunWaiting
 from trouper.actors.kernel.host import Host
 from trouper.actors.kernel.visit import Visit
+from trouper.actors.runs import Result, RunFailed, RunWaiting
 from trouper.actors.tools.toolset import Execution
 from trouper.bus.address import Address, given_id
 from trouper.bus.events import Event

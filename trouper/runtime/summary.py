@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
 from trouper.actors.agent import facts
-from trouper.actors.agent.task import FinalStatus, Result
+from trouper.actors.runs import Errored, FinalStatus, Finished, Result
 from trouper.bus.address import Address
 from trouper.bus.bus import Bus
 from trouper.bus.events import Event, events_in
@@ -13,7 +13,7 @@ from trouper.bus.subjects import TASK
 from trouper.providers.messages import Usage
 
 Status: TypeAlias = Literal["queued", "running", "waiting"] | FinalStatus
-ENDINGS = (facts.RunFinished.type, facts.RunFailed.type)
+ENDINGS = (Finished.type, Errored.type)
 _OPENINGS = (facts.RunQueued.type, facts.RunStarted.type)
 
 
@@ -69,7 +69,7 @@ class RunInfo:
             case facts.ToolReturned.type | facts.ToolFailed.type | facts.ToolLost.type | facts.ApprovalGiven.type:
                 self.toolsets.pop(data["id"], None)
                 self.approvals.pop(data["id"], None)
-            case facts.RunFinished.type | facts.RunFailed.type:
+            case Finished.type | Errored.type:
                 self.status, self.output, self.error = data["status"], data["output"], data["error"]
                 self.toolsets.clear()
                 return

@@ -13,7 +13,7 @@ from trouper.errors import UsageError
 
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 _SPAN = re.compile(r"(\d+(?:\.\d+)?)\s*([smhdw])\s*")
-_DAWN = datetime.fromisoformat("2000-01-01T00:00Z")
+_DAWN, _DUSK = map(datetime.fromisoformat, ("2000-01-01T00:00Z", "2200-01-01T00:00Z"))  # The broker's clock wraps.
 Since = str | timedelta | datetime
 
 
@@ -30,7 +30,7 @@ def moment(since: Since) -> datetime:
                 since = datetime.fromisoformat(text)
         except ValueError:
             raise UsageError(f"{text!r:.60} is not a time. Write a span like 10m, 2h or 1d, or an ISO date.") from None
-    return max(now - since if isinstance(since, timedelta) else since.astimezone(), _DAWN)
+    return min(max(now - since if isinstance(since, timedelta) else since.astimezone(), _DAWN), _DUSK)
 
 
 def pattern(name: str | None, session: str | None) -> Address:

@@ -2,17 +2,10 @@
 
 from typing import Any, Literal
 
-from pydantic import Field
-
-from trouper.actors.agent.task import FinalStatus, Result
-from trouper.actors.kernel.behavior import Fact
+from trouper.actors.runs import RunFact
 from trouper.actors.tools.context import Origin
 from trouper.actors.tools.tool import ToolSpec
 from trouper.providers.messages import Attachment, Finish, ToolCall, Usage
-
-
-class RunFact(Fact, frozen=True):
-    run_id: str = Field(exclude=True)
 
 
 class Accepted(RunFact, Origin, frozen=True):
@@ -45,28 +38,6 @@ class RunStopping(RunFact, frozen=True):
     status: Literal["cancelled", "failed"]
     reason: str | None
     until: float
-
-
-class Ended(RunFact, frozen=True):
-    status: FinalStatus
-    output: Any = None
-    error: str | None = None
-    usage: Usage = Usage()
-    truncated: bool = False
-    accepted: bool = True
-    """False if the run has no earlier event: it was refused, or cancelled before its task arrived."""
-
-    @property
-    def result(self) -> Result:
-        return Result(**{field: getattr(self, field) for field in Result.model_fields})
-
-
-class RunFinished(Ended, frozen=True):
-    type = "agent.run.after"
-
-
-class RunFailed(Ended, frozen=True):
-    type = "agent.run.error"
 
 
 class ModelCalled(RunFact, frozen=True):

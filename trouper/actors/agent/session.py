@@ -11,8 +11,9 @@ from trouper.actors.agent import facts
 from trouper.actors.agent.asking import Asking
 from trouper.actors.agent.calls import Calls, Decision
 from trouper.actors.agent.state import Phase, SessionState, Turn
-from trouper.actors.agent.task import CANCEL, DECIDE, FinalStatus, Task, id_is_taken, session_is_taken
+from trouper.actors.agent.task import CANCEL, DECIDE, Task, id_is_taken, session_is_taken
 from trouper.actors.kernel.behavior import Behavior, Decisions, Fact, Interrupt, Refuse, Start
+from trouper.actors.runs import Errored, FinalStatus, Finished, refuse
 from trouper.actors.tools import toolset
 from trouper.actors.tools.executor import STOP_WAIT
 from trouper.bus.address import Address
@@ -57,10 +58,6 @@ class Session(Behavior):
 
     def _on_task(self, mail: Mail, now: float) -> Decisions:
         address, run_id = self._address, self._address.run_id(mail.id)
-        if Address.of_run(run_id) != address:
-            problem = "A session in a subject has at most 1,000 bytes, and a leading '@' is written '%40'."
-            yield Refuse(mail, UsageError(problem))
-            return
         known = self.state.runs.get(run_id)
         try:
             task = self._task_in(mail)
@@ -70,9 +67,7 @@ class Session(Behavior):
                 raise session_is_taken(address.session)
             input = None if known else self._agent.checked_input(task)
         except (UsageError, Conflict) as error:
-            yield Refuse(mail, error)
-            if not known:  # Whoever waits for this run must see it end.
-                yield facts.RunFailed(run_id=run_id, status="failed", error=str(error), accepted=False)
+            yield from [Refuse(mail, error)] if known else refuse(address, mail, error)
             return
 
         if not known:
@@ -170,7 +165,7 @@ class Session(Behavior):
         yield from self._calls.interrupt(turn)
 
     def _end(self, run_id: str, status: FinalStatus, **details: Any) -> Decisions:
-        ended = (facts.RunFailed if status == "failed" else facts.RunFinished)(run_id=run_id, status=status, **details)
+        ended = (Errored if status == "failed" else Finished)(run_id=run_id, status=status, **details)
         yield ended
         for subject in self.state.runs[run_id].reply_to:
             yield Reply(subject, ended.result.as_reply())

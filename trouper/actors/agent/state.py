@@ -7,8 +7,8 @@ from typing import Any
 from pydantic_core import to_json
 
 from trouper.actors.agent import facts
-from trouper.actors.agent.task import Result
 from trouper.actors.kernel.behavior import Fact
+from trouper.actors.runs import Ended, Result
 from trouper.actors.tools.tool import ToolSpec
 from trouper.bus.address import Address
 from trouper.providers.messages import AssistantMessage, Message, ToolCall, ToolMessage, Usage, UserMessage
@@ -113,7 +113,7 @@ class SessionState:
                 self.messages.append(UserMessage(as_text(fact.input), fact.attachments))
             case facts.RunJoined():
                 self.runs[fact.run_id].reply_to.append(fact.reply_to)
-            case facts.Ended():
+            case Ended():
                 self.runs.setdefault(fact.run_id, Known()).result = fact.result
                 self.queue.pop(fact.run_id, None)
                 if self.turn and self.turn.id == fact.run_id:

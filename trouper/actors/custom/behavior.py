@@ -13,6 +13,7 @@ from pydantic_core import from_json, to_json
 from trouper.actors.custom import patch
 from trouper.actors.custom.actor import MESSAGE, Actor, ActorContext, handlers_of, name_of, no_handler
 from trouper.actors.kernel.behavior import Behavior, Decision, Decisions, Fact, Refuse, Start
+from trouper.actors.runs import refuse
 from trouper.bus.address import Address
 from trouper.bus.mail import Mail, Reply
 from trouper.errors import ActorError, Unreadable, UsageError, explain
@@ -92,7 +93,8 @@ class Custom(Behavior):
 
     def receive(self, mail: Mail, now: float) -> Decisions:
         if mail.kind != MESSAGE:
-            yield Refuse(mail, UsageError(f"{self._address.name!r} is an actor, not an agent: use tell or ask."))
+            problem = f"{self._address.name!r} is an actor, not an agent: use tell or ask."
+            yield from refuse(self._address, mail, UsageError(problem))
         elif mail.id not in self._seen:
             yield Received(id=mail.id, message=mail.body, reply_to=mail.reply_to)
 

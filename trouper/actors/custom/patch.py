@@ -7,6 +7,8 @@ list or a text, which is what growing state mostly does.
 from collections.abc import Iterator
 from typing import Any, Literal, TypeAlias
 
+from pydantic_core import to_json
+
 Path: TypeAlias = list[str | int]
 Change: TypeAlias = tuple[Literal["set", "extend", "drop"], Path, Any]
 
@@ -14,7 +16,7 @@ Change: TypeAlias = tuple[Literal["set", "extend", "drop"], Path, Any]
 def diff(old: Any, new: Any, path: Path) -> Iterator[Change]:
     if type(old) is not type(new):
         yield "set", path, new
-    elif old == new:
+    elif _same(old, new):
         return
     elif isinstance(new, dict):
         yield from _diff_dicts(old, new, path)
@@ -24,6 +26,11 @@ def diff(old: Any, new: Any, path: Path) -> Iterator[Change]:
         yield "extend", path, new[len(old) :]
     else:
         yield "set", path, new
+
+
+def _same(old: Any, new: Any) -> bool:
+    """Unlike `==`, this tells 1 from True, and one order of keys from another."""
+    return to_json(old) == to_json(new)
 
 
 def _diff_dicts(old: dict[str, Any], new: dict[str, Any], path: Path) -> Iterator[Change]:
@@ -38,14 +45,16 @@ def _diff_dicts(old: dict[str, Any], new: dict[str, Any], path: Path) -> Iterato
     for key, value in new.items():
         if key not in kept:
             yield "set", [*path, key], value
-        elif old[key] != value or type(old[key]) is not type(value):
+        elif not _same(old[key], value):
             yield from diff(old[key], value, [*path, key])
 
 
 def _diff_lists(old: list[Any], new: list[Any], path: Path) -> Iterator[Change]:
-    if new[: len(old)] != old:
-        first = next((at for at, (a, b) in enumerate(zip(old, new, strict=False)) if a != b), len(new))
-        if old[first + 1 :] == new[first : len(old) - 1]:  # One was removed, as from a queue.
+    if not _same(new[: len(old)], old):
+        first = next((at for at, (a, b) in enumerate(zip(old, new, strict=False)) if not _same(a, b)), len(new))
+        if len(new) >= len(old) - 1 and _same(
+            old[first + 1 :], new[first : len(old) - 1]
+        ):  # One was removed, as from a queue.
             yield "drop", [*path, first], None
             old = old[:first] + old[first + 1 :]
         elif len(new) < len(old):

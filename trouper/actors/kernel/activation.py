@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import time
-from collections import deque
 from typing import TYPE_CHECKING
 
 from trouper.actors.kernel.behavior import Decisions, Interrupt, Kind, Refuse, Start, TakenOver
@@ -38,7 +37,8 @@ class Activation:
         self.gone = asyncio.Event()
         self._stirred = asyncio.Event()
         self._effects: dict[str, asyncio.Task[Decisions]] = {}
-        self._ended: deque[str] = deque()
+        self._ended: list[str] = []
+        self._unrecorded: list[str] = []  # Effects whose outcomes are in the draft.
         self._guard: Position | None = None
 
     def stir(self) -> None:
@@ -50,7 +50,7 @@ class Activation:
                 await self._serve(head)
             except Fenced:
                 self._guard = None
-                if lost := ", ".join(self._effects):
+                if lost := ", ".join([*self._effects, *self._unrecorded]):
                     log.warning(
                         "%s was taken over while this worker was silent, and these will not be recorded: %s. "
                         "If a tool blocks the event loop, make it a plain `def`, which runs in a thread.",
@@ -99,7 +99,7 @@ class Activation:
             self._stirred.clear()
             await self._decide(ledger, draft)
             await self._commit(ledger, draft)
-            if not (ledger.head.entry.outbox or self.inbox.has_mail(ledger.head.entry)):
+            if not (any(draft.outbox) or self.inbox.has_mail(ledger.head.entry)):
                 if not ledger.head.entry.owned:
                     break
                 await self._rest(ledger)
@@ -111,8 +111,9 @@ class Activation:
         behavior = ledger.behavior
         for fact in behavior.progress():
             await self.bus.events.announce(self.address, fact.record(), draft.now, ledger.cursor, ledger.cursor)
-        while self._ended:
-            task = self._effects.pop(id := self._ended.popleft())
+        self._unrecorded, self._ended = self._ended, []
+        for id in self._unrecorded:
+            task = self._effects.pop(id)
             if not task.cancelled():
                 draft.add(task.result())
             elif not task.cancelling():

@@ -6,13 +6,14 @@ from typing import Any, ClassVar
 
 from pydantic import BaseModel, ValidationError
 
-from trouper.actors.kernel.behavior import Behavior, Decisions, Fact, Interrupt, Refuse, Start
+from trouper.actors.kernel.behavior import Behavior, Decisions, Fact, Interrupt, Start
+from trouper.actors.runs import refuse
 from trouper.actors.tools.executor import Call, Outcome, execute, no_such_tool
 from trouper.actors.tools.tool import ToolSpec, by_name
 from trouper.bus.address import Address, check_name
 from trouper.bus.mail import Letter, Mail
 from trouper.bus.subjects import CONTROL, WORK
-from trouper.errors import UsageError, explain
+from trouper.errors import UsageError
 
 ANSWER = "toolset.answer"
 _CALL, _LIST, _CANCEL = "toolset.call", "toolset.list", "toolset.cancel"
@@ -103,9 +104,9 @@ class Execution(Behavior):
     def receive(self, mail: Mail, now: float) -> Decisions:
         try:
             request = _Request.model_validate(mail.body)
-        except ValidationError as error:
-            detail = f"Name it in an agent's tools. ({explain(error)})"
-            yield Refuse(mail, UsageError(f"{self._toolset.name!r} is a toolset, and takes no tasks. {detail}"))
+        except ValidationError:
+            problem = f"{self._toolset.name!r} is a toolset, which only agents call. Put it in an agent's tools."
+            yield from refuse(self._address, mail, UsageError(problem))
             return
         if self.is_answered:
             return

@@ -51,7 +51,7 @@ async def submit(
     elif result.status == "completed":
         output.say(output.whole(result.output))
     if result.status != "completed":
-        from trouper.actors.agent.task import RunFailed
+        from trouper.actors.runs import RunFailed
 
         raise RunFailed(result)
 

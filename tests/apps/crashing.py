@@ -1,0 +1,26 @@
+"""The shop, in a process that dies at one journal write: CRASH is `before:N` or `after:N`."""
+
+import itertools
+import os
+import signal
+
+from shop import front, shop, till  # noqa: F401
+
+from trouper.bus.journal import Journal
+
+when, number = os.environ["CRASH"].split(":")
+writes = itertools.count(1)
+append = Journal.append
+
+
+async def fatal_append(self, address, entry, after):
+    is_fatal = next(writes) == int(number)
+    if is_fatal and when == "before":
+        os.kill(os.getpid(), signal.SIGKILL)
+    committed = await append(self, address, entry, after)
+    if is_fatal:
+        os.kill(os.getpid(), signal.SIGKILL)
+    return committed
+
+
+Journal.append = fatal_append

@@ -1,0 +1,134 @@
+import os
+import secrets
+from contextlib import AsyncExitStack
+from pathlib import Path
+
+import nats
+import pytest
+
+import trouper
+from tests.support.broker import ContainerBroker, LocalBroker
+from tests.support.processes import Processes
+from tests.support.provider import Provider
+from trouper.bus.bus import Bus
+from trouper.runtime.broker.binary import find_server
+
+
+def pytest_addoption(parser):
+    parser.addoption("--nats-server", type=Path, help="Run against this binary, such as an older release.")
+    parser.addoption(
+        "--nats-container",
+        nargs="?",
+        const="nats:2.10.27",
+        metavar="IMAGE",
+        help="Run against NATS in a container. Tests that kill their broker still start a local one.",
+    )
+
+
+@pytest.fixture(scope="session")
+def binary(request):
+    return request.config.getoption("--nats-server") or find_server()
+
+
+@pytest.fixture(scope="session")
+def shared_broker(request, binary, tmp_path_factory):
+    image = request.config.getoption("--nats-container")
+    broker = ContainerBroker(image) if image else LocalBroker(binary, tmp_path_factory.mktemp("broker"))
+    yield broker
+    broker.stop()
+
+
+@pytest.fixture(autouse=True)
+def project(shared_broker, tmp_path, monkeypatch):
+    """Each test has a folder and a namespace of its own, and none of the developer's settings or keys."""
+    for name in list(os.environ):
+        if name.upper().startswith(("TROUPER_", "NATS_", "OPENAI_")) or name.upper().endswith("_PROXY"):
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
+    monkeypatch.setenv("NATS_URL", shared_broker.url)
+    monkeypatch.setenv("TROUPER_NAMESPACE", f"t{secrets.token_hex(6)}")
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "trouper.toml").touch()
+    return tmp_path
+
+
+@pytest.fixture
+def namespace():
+    return os.environ["TROUPER_NAMESPACE"]
+
+
+@pytest.fixture
+def start_broker(binary, tmp_path_factory, monkeypatch):
+    """Gives the test a broker to itself. Ask for it before any fixture that connects."""
+    started = []
+
+    def start(config="jetstream {}"):
+        started.append(LocalBroker(binary, tmp_path_factory.mktemp("broker"), config))
+        monkeypatch.setenv("NATS_URL", started[-1].url)
+        return started[-1]
+
+    yield start
+    for each in started:
+        each.stop()
+
+
+@pytest.fixture
+def broker(start_broker):
+    return start_broker()
+
+
+@pytest.fixture
+def embedded(monkeypatch):
+    monkeypatch.delenv("NATS_URL")
+
+
+@pytest.fixture
+def hasty(monkeypatch):
+    """Workers give each other up sooner than by default. A wrong guess is safe, so only time is at stake."""
+    monkeypatch.setenv("TROUPER_LEASE", "0.5")
+    monkeypatch.setenv("TROUPER_GRACE", "2")
+
+
+@pytest.fixture
+async def client():
+    async with trouper.connect() as client:
+        yield client
+
+
+@pytest.fixture
+async def bus(namespace):
+    async with Bus(os.environ["NATS_URL"], namespace=namespace) as bus:
+        yield bus
+
+
+@pytest.fixture
+async def plain():
+    """A NATS client that knows nothing of Trouper."""
+    connection = await nats.connect(os.environ["NATS_URL"])
+    yield connection
+    await connection.close()
+
+
+@pytest.fixture
+async def serve():
+    """Starts a worker in the test's own process."""
+    async with AsyncExitStack() as stack:
+
+        async def serve(*hosted, **options):
+            return await stack.enter_async_context(trouper.Worker(*hosted, **{"drain_timeout": 0.1, **options}))
+
+        yield serve
+
+
+@pytest.fixture
+async def processes():
+    processes = Processes()
+    yield processes
+    await processes.close()
+
+
+@pytest.fixture
+async def provider():
+    provider = await Provider().start()
+    yield provider
+    await provider.close()
