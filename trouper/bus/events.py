@@ -3,7 +3,7 @@
 import asyncio
 import re
 from collections import deque
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Sized
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -21,6 +21,7 @@ from trouper.loops import within
 
 _CURSOR = re.compile(r"\d{12}-\d{5}(-\d{9})?")
 _FEED_BYTES = 2**20
+_LOOKS_A_SECOND = 100  # However many readers wait in silence, they must not swamp the broker.
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,7 +68,8 @@ def events_in(committed: Committed, after: str = "") -> Iterator[Event]:
 class Feed:
     """Live announcements for one reader. One that falls behind loses them, and is told so."""
 
-    def __init__(self) -> None:
+    def __init__(self, open_feeds: Sized) -> None:
+        self._open_feeds = open_feeds
         self._waiting: deque[bytes] = deque()
         self._bytes = 0
         self._changed = asyncio.Event()
@@ -81,7 +83,7 @@ class Feed:
         """
         if not self._waiting and not self._missed:
             self._changed.clear()
-            if not await within(self._patience, self._changed.wait()):
+            if not await within(max(self._patience, len(self._open_feeds) / _LOOKS_A_SECOND), self._changed.wait()):
                 self._patience = min(2 * self._patience, 8)
         if not self._waiting:
             self._missed = False
@@ -110,6 +112,7 @@ class Events:
         self._subjects = subjects
         self._journal = journal
         self._blobs = blobs
+        self._feeds: set[Feed] = set()
 
     async def announce(self, address: Address, record: Record, time: float, cursor: str, previous: str) -> None:
         """An event that is not stored, such as a token, repeats the cursor of the last one that is."""
@@ -129,11 +132,13 @@ class Events:
 
     @asynccontextmanager
     async def feed(self, address: Address, types: str = ">") -> AsyncIterator[Feed]:
-        feed = Feed()
+        feed = Feed(self._feeds)
         subscription = await self._connection.subscribe(self._subjects.event(address, types), feed.add, feed.miss)
+        self._feeds.add(feed)
         try:
             yield feed
         finally:
+            self._feeds.remove(feed)
             await subscription.close()
 
     async def stored(self, address: Address, after: str = "") -> AsyncGenerator[Event]:

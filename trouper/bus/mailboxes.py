@@ -14,7 +14,7 @@ from trouper.bus.connection import Subscription, Unavailable
 from trouper.bus.envelope import Envelopes
 from trouper.bus.mail import WAKE, DeadLetter, Letter, Mail, Outbox, Position, Reply
 from trouper.bus.public import Opened, parse_task, unnamed
-from trouper.bus.replay import read, scan
+from trouper.bus.replay import read, read_backwards, scan
 from trouper.bus.streams import Stored, Streams
 from trouper.bus.subjects import TASK, TIMER, Subjects
 from trouper.errors import Unreadable, UsageError
@@ -107,21 +107,16 @@ class Mailboxes:
             return Address.solo(name, f"{unnamed(stored).id}-refused"), f"{TASK}#{stored.seq}"
         return to, TASK if to.key == key else f"{TASK} {key}"
 
-    async def queued(
-        self, of: Address, after: int = 0, *, own_subject_only: bool = False
-    ) -> AsyncGenerator[tuple[Address, Stored]]:
-        """Tasks in the queue, which include those that anchor running work. Either part of `of` may be `*`."""
-        subjects = self._subjects
-        own = subjects.lane(TASK, Address(of.name, ">" if of.key == "*" else of.key))
-        is_session = of.key != "*" and of.session is not None
-        for subject in [own] if is_session or own_subject_only else [own, subjects.open_tasks(of.name)]:
-            async for stored in read(self._streams, subjects.task_stream, subject, after):
-                to, _ = self.route(stored)
-                if of.key in ("*", to.key):
-                    yield to, stored
+    def queued(self, address: Address) -> AsyncGenerator[Stored]:
+        """The tasks on an actor's own subject, oldest first. One that anchors running work is among them."""
+        return read(self._streams, self._subjects.task_stream, self._subjects.lane(TASK, address))
 
-    async def queue_end(self) -> int:
-        return (await self._streams.state(self._subjects.task_stream))["last_seq"]
+    def queued_anywhere(self, of: Address) -> list[AsyncGenerator[Stored]]:
+        """Each place where tasks for these actors may be, newest first. Either part of `of` may be `*`."""
+        subjects = [self._subjects.lane(TASK, Address(of.name, ">" if of.key == "*" else of.key))]
+        if of.key == "*" or of.session is None:
+            subjects.append(self._subjects.open_tasks(of.name))
+        return [read_backwards(self._streams, self._subjects.task_stream, subject) for subject in subjects]
 
     async def backlog(self) -> Counter[str]:
         """How many tasks each name has that are queued or running."""

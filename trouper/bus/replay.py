@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator
+from contextlib import aclosing
 from datetime import datetime
 
 from trouper.bus.pull import MAX_BATCH, PullBroken, Puller
@@ -17,15 +18,31 @@ async def read(streams: Streams, stream: str, subject: str, after: int = 0) -> A
         after = stored.seq
 
 
+async def read_backwards(
+    streams: Streams, stream: str, subject: str, after: int = 0, until: int | None = None
+) -> AsyncGenerator[Stored]:
+    """Newest first. The broker only reads forwards, so this halves the range until it is empty."""
+    until = (await streams.state(stream))["last_seq"] if until is None else until
+    oldest = await streams.next(stream, subject, after) if after < until else None
+    if oldest and oldest.seq <= until:
+        middle = (oldest.seq + until) // 2
+        for low, high in ((middle, until), (oldest.seq, middle)):
+            async for stored in read_backwards(streams, stream, subject, low, high):
+                yield stored
+        yield oldest
+
+
 async def scan(streams: Streams, stream: str, subject: str, after: int = 0) -> AsyncGenerator[Stored]:
     """What is stored now. Most journals are short, so a consumer is made only for those that are not."""
+    last = await streams.last(stream, subject)  # Much cheaper for the broker than a search that finds nothing.
     for _ in range(_WORTH_A_CONSUMER):
-        if not (stored := await streams.next(stream, subject, after)):
+        if last is None or after >= last.seq or not (stored := await streams.next(stream, subject, after)):
             return
         yield stored
         after = stored.seq
-    async for stored in replay(streams, stream, subject, after):
-        yield stored
+    async with aclosing(replay(streams, stream, subject, after)) as rest:
+        async for stored in rest:
+            yield stored
 
 
 async def replay(

@@ -1,19 +1,32 @@
-"""The HTTP client that all models on one event loop share."""
+"""The connection pools that all models on one event loop share."""
+
+import urllib.request
 
 import httpx
-from httpx_aiohttp import HttpxAiohttpClient
+from httpx_aiohttp import AiohttpTransport
 
 from trouper.loops import PerLoop
 
 
-def _new_client(_: None) -> httpx.AsyncClient:
-    # httpx's own pool slows to a crawl under concurrency. Slots bound the connections, so the pool need not.
-    # Proxy and CA variables are read by httpx, as usual.
-    return HttpxAiohttpClient(limits=httpx.Limits(max_connections=None, keepalive_expiry=30))
+def proxy_for(url: httpx.URL) -> str | None:
+    """From HTTPS_PROXY, HTTP_PROXY, ALL_PROXY and NO_PROXY."""
+    proxies = urllib.request.getproxies()
+    proxy = proxies.get(url.scheme) or proxies.get("all")
+    if not proxy or urllib.request.proxy_bypass(url.netloc.decode()):
+        return None
+    return proxy if "://" in proxy else f"http://{proxy}"
 
 
-_clients = PerLoop(_new_client)
+def _new_transport(proxy: str | None) -> httpx.AsyncBaseTransport:
+    # httpx's own pool slows to a crawl under concurrency. Slots bound the connections, so this one need not.
+    # It trusts SSL_CERT_FILE or SSL_CERT_DIR, as httpx does.
+    limits = httpx.Limits(max_connections=None, keepalive_expiry=30)
+    return AiohttpTransport(limits=limits, proxy=httpx.Proxy(proxy) if proxy else None)
 
 
-async def client() -> httpx.AsyncClient:
-    return await _clients.get(None)
+_transports = PerLoop(_new_transport)
+
+
+async def send(request: httpx.Request, proxy: str | None) -> httpx.Response:
+    """Without httpx's client, whose cookie jar would be shared between users."""
+    return await (await _transports.get(proxy)).handle_async_request(request)

@@ -22,6 +22,7 @@ class _Endpoint(NamedTuple):
     url: httpx.URL
     headers: httpx.Headers
     key: str
+    proxy: str | None
 
 
 class Model(LanguageModel):
@@ -85,7 +86,7 @@ class Model(LanguageModel):
         headers = httpx.Headers({"content-type": "application/json", "user-agent": "trouper"})
         headers.update({"authorization": f"Bearer {key}"} if key else {})
         headers.update(self._headers)
-        return _Endpoint(url.copy_with(path=url.path.rstrip("/") + openai_chat.PATH), headers, key)
+        return _Endpoint(url.copy_with(path=url.path.rstrip("/") + openai_chat.PATH), headers, key, http.proxy_for(url))
 
     @cached_property
     def _settings(self) -> dict[str, Any]:
@@ -96,7 +97,7 @@ class Model(LanguageModel):
         return settings | self._extra_body
 
     async def attempt(self, request: Request, on_text: Callable[[str], None] | None = None) -> Reply:
-        url, headers, key = self._endpoint
+        url, headers, key, _ = self._endpoint
         content = to_json(openai_chat.body(self._model, request, stream=self.stream) | self._settings)
         post = httpx.Request("POST", url, headers=headers, content=content, extensions=self._timeout)
         try:
@@ -108,7 +109,7 @@ class Model(LanguageModel):
 
     async def _exchange(self, post: httpx.Request, reader: openai_chat.Reader) -> Reply:
         try:
-            response = await (await http.client()).send(post, stream=True)
+            response = await http.send(post, self._endpoint.proxy)
             try:
                 await self._read(response, reader)
             finally:

@@ -39,7 +39,7 @@ class Run:
         async with patience(self._bus):
             # A task leaves the queue only once the journal has it, so one of the three looks must find it.
             run = await self._journaled()
-            run = run or (await summary.still_queued(self._bus, self.address)).get(self.id)
+            run = run or await summary.find_queued(self._bus, self.id)
             run = run or await self._journaled()
         if run is None:
             raise NotFound(f"There is no run {self.id}. `trouper runs list` shows the ids.")

@@ -64,8 +64,8 @@ async def is_repeat(bus: Bus, submission: Submission) -> bool:
     address, id, task, is_new = submission
     # The queue first: a task leaves it only once the journal has it.
     queued: list[tuple[str, str | None, str]] = []
-    async with aclosing(bus.mailboxes.queued(address, own_subject_only=True)) as tasks:
-        async for _, stored in tasks:
+    async with aclosing(bus.mailboxes.queued(address)) as tasks:
+        async for stored in tasks:
             mail, _ = await bus.mailboxes.open(stored)
             try:
                 other = Task.model_validate(mail.body)

@@ -1,5 +1,6 @@
 """What a reader can tell of runs from their events, and from the tasks that still wait in the queue."""
 
+from collections.abc import AsyncGenerator
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
@@ -9,6 +10,7 @@ from trouper.bus.address import Address
 from trouper.bus.bus import Bus
 from trouper.bus.events import Event, events_in
 from trouper.bus.mail import Position
+from trouper.bus.streams import Stored
 from trouper.bus.subjects import TASK
 from trouper.providers.messages import Usage
 
@@ -89,20 +91,29 @@ def note(runs: dict[str, RunInfo], event: Event) -> None:
         run.note(event)
 
 
-async def still_queued(bus: Bus, of: Address, after: int = 0) -> dict[str, RunInfo]:
-    runs: dict[str, RunInfo] = {}
-    async for address, stored in bus.mailboxes.queued(of, after):
-        mail, fault = await bus.mailboxes.open(stored)
-        position = Position(bus.mailboxes.route(stored)[1], stored.seq)
-        if mail.kind == TASK and not fault and not (await bus.journal.head(address)).entry.has_taken(position):
-            run = RunInfo(address.run_id(mail.id), address.name, address.session, stored.time, stored.time)
-            run.user, run.input, run.labels = (
-                mail.body.get("user"),
-                mail.body.get("input"),
-                mail.body.get("labels", {}),
-            )
-            runs.setdefault(run.id, run)
-    return runs
+async def still_queued(bus: Bus, tasks: AsyncGenerator[Stored], of: Address) -> AsyncGenerator[RunInfo]:
+    """The runs of those tasks that no actor has taken yet."""
+    async for stored in tasks:
+        address, lane = bus.mailboxes.route(stored)
+        if of.key not in ("*", address.key):
+            continue
+        (kind, id, body, _), fault = await bus.mailboxes.open(stored)
+        if (
+            kind == TASK
+            and not fault
+            and not (await bus.journal.head(address)).entry.has_taken(Position(lane, stored.seq))
+        ):
+            given = {key: body[key] for key in ("user", "labels", "input") if key in body}
+            yield RunInfo(address.run_id(id), address.name, address.session, stored.time, stored.time, **given)
+
+
+async def find_queued(bus: Bus, run_id: str) -> RunInfo | None:
+    address = Address.of_run(run_id)
+    for tasks in bus.mailboxes.queued_anywhere(address):
+        async for run in still_queued(bus, tasks, address):
+            if run.id == run_id:
+                return run
+    return None
 
 
 async def newest(bus: Bus, of: Address, status: Status | None, limit: int | None) -> list[RunInfo]:
@@ -114,9 +125,11 @@ async def newest(bus: Bus, of: Address, status: Status | None, limit: int | None
 
     # The queue first: a task leaves it only once the journal has it.
     queued: dict[str, RunInfo] = {}
-    if status in (None, "queued"):
-        for start in _widening(await bus.mailboxes.queue_end(), limit):
-            if len(queued := await still_queued(bus, of, start)) >= (limit or 0):
+    for tasks in bus.mailboxes.queued_anywhere(of) if status in (None, "queued") else ():
+        enough = limit and len(queued) + limit
+        async for run in still_queued(bus, tasks, of):
+            queued[run.id] = run
+            if len(queued) == enough:
                 break
     for start in _widening(await bus.journal.end(), limit and 16 * limit):
         runs: dict[str, RunInfo] = {}
