@@ -12,6 +12,12 @@ demo: $(READY)
 test: $(READY)
 	$(BIN)/pytest -n 3 $(ARGS)
 
+test-install: $(READY)
+	$(BIN)/pytest -n 2 -m install
+
+test-model: $(READY)
+	$(BIN)/pytest -m real_model --model-url '$(URL)' --model-name '$(MODEL)'
+
 check: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -27,11 +33,11 @@ bench: $(READY) .cache/langgraph/.ready .cache/agno/.ready
 	$(BIN)/python benchmarks/takeover.py
 
 .cache/%/.ready: benchmarks/peers/%.txt
-	$(PYTHON) -m venv --clear $(@D)
+	scripts/new-venv $(PYTHON) $(@D)
 	$(@D)/bin/pip install --quiet --requirement $<
 	touch $@
 
 $(READY): pyproject.toml constraints.txt
-	$(PYTHON) -m venv $(VENV)
+	scripts/new-venv $(PYTHON) $(VENV)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@

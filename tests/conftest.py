@@ -15,6 +15,8 @@ from trouper.runtime.broker.binary import find_server
 
 
 def pytest_addoption(parser):
+    parser.addoption("--model-url", help="A Chat Completions server, for the tests marked real_model.")
+    parser.addoption("--model-name", help="The model to ask it for.")
     parser.addoption("--nats-server", type=Path, help="Run against this binary, such as an older release.")
     parser.addoption(
         "--nats-container",
