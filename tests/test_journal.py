@@ -131,7 +131,7 @@ async def test_idle_and_busy_workers_come_back_after_any_number_of_failed_reconn
     attempts, free = [], asyncio.Event()
     refusal = Connection._refusal
     monkeypatch.setattr(connection, "RECONNECT_PAUSE", 0.001)
-    monkeypatch.setattr(Connection, "_refusal", lambda self, cause: attempts.append(self) or refusal(self, cause))
+    monkeypatch.setattr(Connection, "_refusal", lambda self, *why: attempts.append(self) or refusal(self, *why))
 
     async def slow(_):
         await free.wait()

@@ -37,6 +37,11 @@ class NoResponders(Unavailable):
 
 
 class _Client(Client):
+    @property
+    def was_turned_away(self) -> bool:
+        """A server that refuses the token may hang up before its reason can be read."""
+        return bool(self._server_info.get("auth_required")) and not isinstance(self.last_error, TimeoutError)
+
     async def _process_op_err(self, e: Exception) -> None:
         # nats-py would flush this to the broken socket, fail, and leave the client half closed.
         self._pending, self._pending_data_size = [], 0
@@ -176,19 +181,21 @@ class Connection:
                 closed_cb=on_closed,
                 skip_subject_validation=True,  # Every token is checked or encoded where it enters.
             )
+            if not client.is_connected:
+                raise ConnectionResetError("it hung up")
             for each in list(self.subscriptions):
                 each.current = await client.subscribe(each.subject, cb=each.handler)
         except BaseException as error:
             with suppress(OSError, AssertionError):
                 await client.close()
             if isinstance(error, OSError | ValueError | nats.errors.Error):
-                raise self._refusal(cause or error) from None
+                raise self._refusal(client, cause or error) from None
             raise
         self.client, self._lost, self.connected_at = client, lost, self._loop.time()
         self.up.set()
 
-    def _refusal(self, cause: Exception) -> BrokerError:
-        if "authorization" in str(cause).lower():
+    def _refusal(self, client: _Client, cause: Exception) -> BrokerError:
+        if client.was_turned_away:
             return BrokerError(
                 f"The broker at {self.url} refused the token, or needs one. "
                 "Set NATS_URL to nats://TOKEN@HOST:PORT, as `trouper broker` prints it."
