@@ -185,3 +185,15 @@ def test_a_patch_turns_any_state_into_any_other_exactly():
         patched = copy.deepcopy(old)
         patch.apply(patched, list(patch.diff(old, new, [])))
         assert json.dumps(patched) == json.dumps(new), old
+
+
+@pytest.mark.parametrize("change", ["set", "front", "queue", "item"])
+def test_a_small_change_to_a_large_collection_is_a_small_patch(change):
+    old = [f"item {n}" for n in range(5000)]
+    new = {
+        "set": [*old[:2000], "new", *old[2001:3000], old[2000], *old[3000:]],
+        "front": ["new", *old],
+        "queue": [*old[1:], "new"],
+        "item": [*old[:7], "new", *old[8:]],
+    }[change]
+    assert len(json.dumps(list(patch.diff({"items": old}, {"items": new}, [])))) < 200

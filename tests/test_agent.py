@@ -326,3 +326,21 @@ async def test_thirty_runs_with_parallel_tools_share_one_session(stage):
     history = await stage.client.history("clerk", "s")
     assert [each.role for each in history] == ["user", "assistant", "tool", "tool", "tool", "assistant"] * 30
     assert len(stage.model.requests) == 60
+
+
+async def test_input_that_the_provider_refuses_does_not_spoil_the_session(stage):
+    refused = ModelError("too long", status=400)
+    await stage.agent(lambda request: refused if any(m.text == "Bad" for m in request.messages) else "Fine.")
+    assert [(await stage.run(text, session="s")).status for text in ("Bad", "Good")] == ["failed", "completed"]
+
+
+async def test_a_context_given_as_json_text_reaches_tools_typed(stage):
+    class Shop(BaseModel):
+        tenant: str
+
+    def tenant(ctx: Context) -> str:
+        return ctx.context["tenant"] if stage.placed == "remote" else ctx.context.tenant
+
+    await stage.agent(call("tenant"), "Done.", tools=[tenant], context=Shop)
+    await stage.run(context='{"tenant": "acme"}')
+    assert stage.told() == ["acme"]

@@ -2,7 +2,9 @@
 
 import asyncio
 import json
+import signal
 
+import psutil
 import pytest
 
 from tests.support.broker import free_port
@@ -98,6 +100,7 @@ APP = "from trouper import Agent\n"
     ("app", "arguments", "message"),
     [
         (None, "worker app.py", "There is no file app.py"),
+        (None, "worker app.py:lead", "app.py --only NAME"),
         (None, "worker nowhere", "No module named 'nowhere'"),
         (
             "\nimport missing",
@@ -142,3 +145,13 @@ async def test_the_demo_kills_a_worker_and_counts_what_happened(processes, proje
         True,
     )
     assert [each.name for each in project.iterdir()] == ["trouper.toml"]
+
+
+async def test_a_demo_that_is_stopped_leaves_no_process_and_no_folder(processes, tmp_path_factory):
+    scratch = tmp_path_factory.mktemp("scratch")
+    demo = await processes.start("demo", TMPDIR=str(scratch))
+    await demo.line("Submitted")
+    children = psutil.Process(demo.pid).children(recursive=True)
+    demo.signal(signal.SIGTERM)
+    assert (await demo.finished()).code == 128 + signal.SIGTERM
+    assert (len(children), [each for each in children if each.is_running()], list(scratch.iterdir())) == (5, [], [])

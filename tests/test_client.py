@@ -4,6 +4,7 @@ import asyncio
 import random
 
 import pytest
+from pydantic import SecretStr
 
 import trouper
 from tests.support.waiting import first, logged, take, types
@@ -91,6 +92,7 @@ async def test_a_session_belongs_to_the_user_who_opened_it(client, serve, echo):
     ("options", "message"),
     [
         ({"agent": "no.dots"}, "not a valid name"),
+        ({"sesion": "s"}, "no option 'sesion'. It has: session"),
         ({"session": ""}, "1 to 1,000 bytes"),
         ({"id": "x" * 1001}, "1 to 1,000 bytes"),
         ({"id": "\udcff"}, "not valid Unicode"),
@@ -166,10 +168,10 @@ async def test_a_cancel_needs_no_slot_and_skips_nothing_else_in_the_session(clie
 
 
 async def test_a_session_takes_more_tasks_than_it_will_queue_in_order_across_workers(client, serve, echo):
-    runs = [await client.submit("echo", str(n), session="s") for n in range(400)]
+    runs = [await client.submit("echo", str(n), session="s") for n in range(600)]
     await asyncio.gather(serve(echo), serve(echo))
     await runs[-1].result()
-    assert [each.text for each in await client.history("echo", "s")][::2] == [str(n) for n in range(400)]
+    assert [each.text for each in await client.history("echo", "s")][::2] == [str(n) for n in range(600)]
 
 
 async def test_runs_are_listed_newest_first_and_filtered(client, serve, echo):
@@ -336,3 +338,27 @@ async def test_a_caller_hears_of_a_lost_broker_and_can_submit_again_safely(broke
     broker.start()
     await client.submit("echo", "Hi", id="t")
     assert await client.backlog() == {"echo": 1}
+
+
+async def test_a_refused_task_keeps_its_id(client, serve, echo):
+    await serve(echo)
+    assert (await (await client.submit("echo", " ", id="t", session="s")).result()).status == "failed"
+    async with trouper.connect() as other:
+        with pytest.raises(Conflict):
+            await other.submit("echo", "Corrected", id="t", session="s")
+
+
+async def test_submitting_by_id_costs_no_more_as_a_session_grows(client, serve, echo):
+    async def replies_for(turns):
+        before = client._bus.connection.heard
+        for turn in turns:
+            await client.submit("echo", "Hi", session="s", id=str(turn))
+        return client._bus.connection.heard - before
+
+    early, _, late = [await replies_for(range(n, n + 30)) for n in (0, 30, 60)]
+    assert late < 1.2 * early
+
+
+async def test_a_secret_is_refused_rather_than_stored_or_masked(client):
+    with pytest.raises(UsageError, match="through `deps`"):
+        await client.submit("echo", "Hi", context={"key": [SecretStr("hunter2")]})

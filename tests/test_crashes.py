@@ -353,3 +353,25 @@ async def test_ctrl_c_cancels_a_scripts_run(client, processes, text):
     script.signal(signal.SIGINT)
     assert "KeyboardInterrupt" in (await script.finished()).err
     assert (await client.run("shop:ada:job").info()).status == "cancelled"
+
+
+async def test_a_tool_that_always_kills_its_worker_is_given_up(hasty, client, processes):
+    run = await client.submit("shop", "explode now")
+    for _ in range(10):
+        assert (await (await processes.start("worker", APPS / "shop.py")).finished()).code == 9
+    await processes.worker("shop.py")
+    assert (UNKNOWN in (await run.result()).output, len(effects())) == (True, 10)
+
+
+async def test_a_script_that_gives_up_spares_the_turn_it_was_finishing_and_queues_nothing(hasty, client, processes):
+    from tests.apps.shop import shop
+
+    script = await processes.python(APPS / "script.py", "hold_again a", "ada", "job")
+    await until(effects)
+    await script.kill()
+    waiting = asyncio.create_task(shop.arun("next", session="ada"))
+    await until(lambda: len(effects()) == 2)
+    await trouper.loops.cancel([waiting])
+    release()
+    assert (await first(client.tap(since="1m"), "tool.call.after")).data["result"] == "held a"
+    assert [each.id for each in await client.runs()] == ["shop:ada:job"]

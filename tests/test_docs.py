@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.provider import says
-from trouper.actors.kernel.behavior import _FACTS
+from trouper.actors.kernel.behavior import fact_types
 from trouper.runtime.settings import VARIABLES
 
 ROOT = Path(__file__).parents[1]
@@ -45,5 +45,5 @@ def test_links_lead_somewhere(page):
 def test_every_event_and_setting_is_documented():
     import trouper.runtime.worker  # noqa: F401 - Defines every kind of event.
 
-    assert [each for each in _FACTS if f"`{each}`" not in (ROOT / "docs/events.md").read_text()] == []
+    assert [each for each in fact_types() if f"`{each}`" not in (ROOT / "docs/events.md").read_text()] == []
     assert [each for each in VARIABLES.values() if f"`{each}`" not in (ROOT / "docs/commands.md").read_text()] == []

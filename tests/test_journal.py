@@ -7,8 +7,8 @@ import pytest
 
 import trouper
 from tests.support.broker import free_port
-from tests.support.waiting import first, logged, until
-from trouper import Agent, BrokerError, StoreFull, Unreadable
+from tests.support.waiting import first, logged, types, until
+from trouper import Agent, BrokerError, StoreFull, Toolset, Unreadable
 from trouper.bus import connection, streams
 from trouper.bus.address import Address
 from trouper.bus.connection import Connection, Unavailable
@@ -120,7 +120,7 @@ async def test_a_full_store_refuses_new_tasks_and_loses_no_result(client, plain,
     with pytest.raises(StoreFull, match="store is full"):
         await client.submit("payer", "Pay")
     await serve(payer)
-    await logged(caplog, "waits to write its journal")
+    await logged(caplog, "waits for room")
     await limit("journal", -1)
     assert ((await run.result()).output, payer.paid) == ("paid", 1)
 
@@ -148,11 +148,29 @@ async def test_idle_and_busy_workers_come_back_after_any_number_of_failed_reconn
     assert [(await each.result()).output for each in (run, await client.submit("idle", "Hi"))] == ["Slow.", "Idle."]
 
 
-async def test_a_worker_serves_a_broker_that_comes_back_empty(client, plain, namespace, payer, serve):
+async def test_a_full_mail_stream_loses_no_result(client, plain, namespace, payer, serve, caplog):
+    jetstream, box = plain.jetstream(), Toolset("box", [trouper.tool(lambda: 1, name="one")])
+    config = (await jetstream.stream_info(f"{namespace}_mail")).config
+    await jetstream.update_stream(config.evolve(max_bytes=1))
+    await serve(payer.replace(model=ScriptedModel([call("pay"), call("one")], "Done."), tools=[*payer.tools, box]), box)
+    run = await client.submit("payer", "Pay")
+    await logged(caplog, "waits for room")
+    await jetstream.update_stream(config)
+    assert (await run.result()).output == "Done."
+    assert (payer.paid, "tool.call.lost" in await types(run)) == (1, False)
+
+
+@pytest.mark.parametrize("deleted", [("journal", "tasks", "mail"), ("tasks",)])
+async def test_a_worker_goes_on_when_streams_are_deleted(client, bus, plain, namespace, payer, serve, deleted):
     await serve(payer)
-    for stream in ("tasks", "mail", "journal"):
+    await (await client.submit("payer", "Pay", session="s")).result()
+    for stream in deleted:
         await plain.jetstream().delete_stream(f"{namespace}_{stream}")
-    assert (await (await client.submit("payer", "Pay")).result()).output == "paid"
+    if deleted == ("tasks",) and bus.connection.server_version < (2, 10):
+        with pytest.raises(BrokerError, match="was deleted"):
+            await client.submit("payer", "Pay", session="s")
+    else:
+        assert (await (await client.submit("payer", "Pay", session="s")).result()).output == "paid"
 
 
 async def refusal(*url, **options):

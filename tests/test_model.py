@@ -11,7 +11,7 @@ from aiohttp import web
 from tests.support.broker import free_port
 from tests.support.provider import Provider, answers, chunk, says, sse
 from tests.support.waiting import first
-from trouper import Agent, Attachment, Model, ModelError, RunFailed, UsageError
+from trouper import Agent, Attachment, Model, ModelError, RunFailed, UsageError, tool
 from trouper.providers.messages import AssistantMessage, ToolCall, ToolMessage, UserMessage
 from trouper.testing import ScriptedModel
 
@@ -109,8 +109,15 @@ async def test_a_whole_conversation_is_sent_and_a_whole_reply_is_read(provider):
 
 @pytest.mark.parametrize(
     "failure",
-    [busy(), busy(503), sse(chunk(content="Ha")), sse(chunk(content="Ha"), {"error": {"message": "Overloaded"}})],
-    ids=["rate limit", "outage", "early end", "error in the stream"],
+    [
+        busy(),
+        busy(503),
+        sse(chunk(content="Ha")),
+        sse(chunk(content="Ha"), {"error": {"message": "Overloaded"}}),
+        sse(chunk("error", content="Ha"), "[DONE]"),
+        sse("[DONE]"),
+    ],
+    ids=["rate limit", "outage", "early end", "error in the stream", "error as the finish", "no choice"],
 )
 async def test_a_transient_failure_is_tried_again(provider, model, failure):
     provider.script = [failure, says("Hello")]
@@ -228,7 +235,11 @@ async def test_thinking_that_a_cancel_cut_short_is_not_sent_back(provider, model
     await first(run.stream(), "agent.run.after", status="cancelled")
     done.set()
     assert (await (await client.submit("a", "Two", session="s")).result()).output == "Hello"
-    assert provider.bodies[1]["messages"] == [{"role": "user", "content": text} for text in ("One", "Two")]
+    assert [list(each.values()) for each in provider.bodies[1]["messages"]] == [
+        ["user", "One"],
+        ["assistant", "[This request was cancelled.]"],
+        ["user", "Two"],
+    ]
 
 
 ASKS = AssistantMessage("", [ToolCall(id="c", name="f", arguments={})])
@@ -251,3 +262,39 @@ HI, RESULT = UserMessage("Hi"), ToolMessage("c", "f", "ok")
 async def test_the_scripted_model_refuses_what_a_provider_would(history):
     with pytest.raises(ModelError, match="history is not valid"):
         await ScriptedModel(lambda _: "Fine").complete(history)
+
+
+@pytest.mark.parametrize("finish", ["length", "content_filter"])
+async def test_a_call_that_was_cut_off_does_not_run_on_its_defaults(provider, model, finish):
+    purged = []
+    provider.script = [sse(chunk(tool_calls=[piece(0, "a", "purge")]), chunk(finish), "[DONE]"), says("Sorry")]
+    agent = Agent(model=model, tools=[tool(lambda only="*": purged.append(only), name="purge")])
+    (outcome,) = await asyncio.gather(agent.arun("Tidy up"), return_exceptions=True)
+    assert (purged, isinstance(outcome, RunFailed)) == ([], finish == "content_filter")
+
+
+async def test_a_reply_is_whole_once_it_says_so_whatever_the_connection_does(provider, model):
+    async def lingers(request):
+        response = await says("Hello")(request)
+        await done.wait()
+        return response
+
+    done, provider.script = asyncio.Event(), [lingers]
+    assert (await model.complete("Hi")).text == "Hello"
+    done.set()
+
+
+async def test_secrets_in_headers_and_queries_stay_out_of_errors(provider, monkeypatch):
+    async def garbage(request):
+        request.transport.write(b"not http\r\n\r\n")
+        request.transport.close()
+        return web.Response()
+
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    provider.script = [answers({"error": "header-secret query-secret"}, 401), garbage]
+    url, headers = f"{provider.url}?key=query-secret", {"api-key": "header-secret"}
+    for _ in range(2):
+        with pytest.raises(ModelError) as raised:
+            await Model("openai:m", base_url=url, api_key="", headers=headers, retries=0).complete("Hi")
+        assert "secret" not in str(raised.value)
+    assert "authorization" not in provider.requests[0].headers

@@ -1,11 +1,14 @@
 """The public subjects, as a program that imports nothing of Trouper's sees them."""
 
+import asyncio
 import json
+import os
+from urllib.parse import urlsplit
 
 import pytest
 from pydantic import BaseModel
 
-from tests.support.waiting import first
+from tests.support.waiting import first, take
 from trouper import Agent, Toolset
 from trouper.testing import ScriptedModel
 
@@ -76,6 +79,7 @@ async def test_live_events_are_json_on_subjects_that_take_wildcards(post, plain,
         ("echo.@s", {"input": "Hi"}, "leading '@'"),
         ("typed", {"input": {"number": "x"}}, "must be a valid Order. number: Input should be a valid integer"),
         ("box", {"input": "Hi"}, "is a toolset"),
+        ("box", {"caller": ["echo", "s"]}, "is a toolset"),
         ("echo", b'{"input": "Hi"', "not valid JSON"),
         ("echo.s", b"\xff\xfe", "not UTF-8"),
         ("echo", b"", "is empty"),
@@ -119,3 +123,27 @@ async def test_a_task_that_fills_a_whole_message_works(post, client, plain):
     await post("echo.s", b"x" * (plain.max_payload - 5))
     ended = await first(client.tap(since="1m"), "agent.run.after")
     assert len(ended.data["output"]) == plain.max_payload - 5
+
+
+async def test_a_session_that_looks_like_a_lane_loses_no_task(plain, namespace, client, serve):
+    for n in range(10):
+        await plain.request(f"{namespace}.task.echo.ticket#881", str(n).encode())
+    await serve(Agent("echo", model=ScriptedModel("Hi")))
+    await take(client.tap("agent.run.after", since="1m"), 10)
+    assert [each.text for each in await client.history("echo", "ticket#881")][::2] == list("0123456789")
+
+
+@pytest.mark.parametrize("key", [b"*", b"a.>", b"Jos\xe9", b"a\x7f"])
+async def test_a_subject_that_cannot_be_read_by_is_refused_and_harms_no_other(post, client, namespace, key):
+    where = urlsplit(os.environ["NATS_URL"])
+    reader, writer = await asyncio.open_connection(where.hostname, where.port)
+    subject = f"{namespace}.task.echo.".encode()
+    writer.write(
+        b'CONNECT {"verbose":false}\r\nPUB %sada 2\r\nHi\r\nPUB %s%s 2\r\nHo\r\nPING\r\n' % (subject, subject, key)
+    )
+    await reader.readuntil(b"PONG")
+    writer.close()
+    await writer.wait_closed()
+    assert "Percent-encode" in (await first(client.tap(since="1m"), "mail.error")).data["error"]
+    assert (await post("echo.ada", {"input": "Next"}))["output"] == "Hi+Next"
+    assert len(await client.runs()) == 2

@@ -6,6 +6,7 @@ from contextlib import aclosing
 
 import pytest
 
+from tests.support.processes import APPS
 from tests.support.waiting import first, until
 from trouper import Agent, Conflict, RunFailed, RunWaiting, Toolset, UsageError, tool
 from trouper.testing import ScriptedModel, call
@@ -143,3 +144,43 @@ async def test_a_gated_call_parks_the_script_until_someone_answers(client):
     assert request.run_id == raised.value.run_id
     await client.approve(request.id)
     assert (await agent.arun("Pay", id="t")).output == "paid"
+
+
+async def test_a_parked_session_tells_another_user_nothing(client):
+    agent = Agent("a", model=ScriptedModel(call("pay")), tools=[tool(lambda: 1, name="pay", approval=True)])
+    with pytest.raises(RunWaiting):
+        await agent.arun("Pay", session="s", user="ada")
+    with pytest.raises(Conflict):
+        await agent.arun("Hi", session="s", user="bo")
+
+
+async def test_a_reader_that_pauses_in_the_journal_still_gets_the_end(client):
+    free = asyncio.Event()
+
+    async def answer(_):
+        await free.wait()
+        return "Done."
+
+    big = tool(lambda: "x" * 300_000, name="big")  # Too large to announce, so it is read from the journal.
+    async for event in Agent("a", model=ScriptedModel(call("big"), answer), tools=[big]).astream("Go", id="t"):
+        if event.type == "tool.call.after":
+            free.set()
+            await client.run("a:t").result()
+            await client.workers()
+    assert event.type == "agent.run.after"
+
+
+ABANDONING = {
+    "blocking": "next(held := shop.stream('think', id='t'))",
+    "async": "async def f():\n async for _ in shop.astream('think', id='t'): break\nasyncio.run(f())",
+    "async, held": "held = shop.astream('think', id='t')\nasync def f(): await anext(held)\nasyncio.run(f())",
+}
+
+
+@pytest.mark.parametrize("how", ABANDONING)
+async def test_a_script_that_abandons_its_stream_exits_quietly_and_cancels_the_run(client, processes, how):
+    script = await processes.python(
+        "-c", f"import asyncio\nfrom shop import shop\n{ABANDONING[how]}", PYTHONPATH=str(APPS)
+    )
+    assert await script.finished() == (0, "", "")
+    assert (await client.run("shop:t").info()).status == "cancelled"

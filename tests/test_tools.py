@@ -6,7 +6,6 @@ import dataclasses
 import datetime
 import enum
 import functools
-import sys
 import threading
 from typing import Annotated, Literal
 
@@ -198,7 +197,7 @@ def one(): ...
     [
         (lambda: Toolset("t", [lambda: 1]), "not a name that models accept"),
         (lambda: Toolset("t", [takes_a_socket]), "parameter that JSON cannot express"),
-        (lambda: Toolset("t", [one, tool(sys.exit, name="one", schema={})]), "one"),
+        (lambda: Toolset("t", [one, tool(lambda: 1, name="one")]), "two tools named 'one'"),
         (lambda: Toolset("t", ["one"]), "is not a tool"),
         (lambda: Toolset("t", [tool(one, schema={"type": "thing"})]), "schema of the tool 'one' is not valid"),
         (lambda: tool(one, on_crash="ignore"), "on_crash: Input should be 'report', 'retry' or 'ask'"),
@@ -208,7 +207,12 @@ def one(): ...
         (lambda: Agent("a", model=ScriptedModel(), tools=[remote("a")]), "toolset of the same name"),
         (lambda: Agent("my agent", model=ScriptedModel()), "not a valid agent name"),
         (lambda: Agent(model="gpt-4o"), "Write it as 'openai:MODEL'"),
+        (lambda: Agent(model=ScriptedModel(), tools=one), "takes a list of tools"),
+        (lambda: Agent(model=ScriptedModel(), instructions=lambda: ""), "a function that takes a Context"),
+        (lambda: Agent(model=ScriptedModel(), limits={"steps": 3}), "must be a Limits"),
         (lambda: Limits(steps=0), "above zero"),
+        (lambda: Limits(result_chars=1e4), "whole number"),
+        (lambda: Limits(seconds=float("inf")), "at most"),
     ],
 )
 def test_a_bad_definition_is_refused_when_it_is_made(make, message):
@@ -221,3 +225,50 @@ def test_replace_derives_a_variant():
     variant = agent.replace(name="b", limits=Limits(steps=2))
     assert (type(variant), variant.name, variant.limits.steps, variant.instructions) == (Agent, "b", 2, "Hi")
     assert (agent.name, list(variant.functions)) == ("a", ["one"])
+
+
+async def test_wrapping_a_tool_keeps_its_rules_and_what_a_partial_has_bound():
+    @tool(approval=True, timeout=9)
+    async def refund(account: str, **rest):
+        return account
+
+    @functools.wraps(refund)
+    async def logged(*args, **kwargs):
+        return await refund(*args, **kwargs)
+
+    mine = tool(functools.partial(refund, account="mine"))
+    for each in (tool(refund, name="other"), mine, tool(logged)):
+        assert (each.spec.approval, each.rules.timeout, each.is_async) == (True, 9, True)
+    assert ((await run(mine)).result, (await run(mine, account="theirs")).result) == ("mine", None)
+
+
+async def test_a_cached_tool_that_knows_who_asks_is_not_shared_between_strangers():
+    def cart(ctx: Context):
+        return ctx.session
+
+    cached = tool(cart, cache_ttl=60)
+    calls = [Call(id="k", tool="cart", arguments={}, run_id=f"a:{who}:r", origin=Origin()) for who in ("ada", "bo")]
+    assert [(await execute(cached, each, None)).result for each in calls] == ["ada", "bo"]
+
+
+async def test_each_attempt_gets_its_arguments_afresh():
+    seen = []
+
+    @tool(retries=1)
+    def consume(items: list[str]):
+        seen.append(items.pop())
+        raise OSError
+
+    await run(consume, items=["a", "b"])
+    assert seen == ["b", "b"]
+
+
+async def test_hints_that_are_text_need_to_exist_only_for_the_arguments():
+    def price(day: "datetime.date", ctx: "Context[Missing]") -> "Missing":  # noqa: F821
+        return day.year
+
+    def broken(day: "Missing"): ...  # noqa: F821
+
+    assert (await run(tool(price), day="2027-01-01")).result == 2027
+    with pytest.raises(UsageError, match=r"type of `day`.*top level of the module"):
+        Toolset("t", [broken])

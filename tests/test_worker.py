@@ -3,13 +3,17 @@
 import asyncio
 import gc
 import signal
+import threading
+import time
 from contextlib import asynccontextmanager
+from types import SimpleNamespace
 
 import pytest
 
 import trouper
 from tests.support.waiting import first, take, types, until
 from trouper import Agent, Context, Limits, Toolset, UsageError, Worker, remote
+from trouper.actors.kernel import intake
 from trouper.testing import ScriptedModel, call
 
 
@@ -123,3 +127,32 @@ def test_it_refuses_what_it_cannot_host():
     for hosted, message in (((), "needs something"), ([one], "hosts agents"), (twins, "Two things are named 'a'")):
         with pytest.raises(UsageError, match=message):
             Worker(*hosted)
+
+
+async def test_remote_naming_an_agent_fails_the_run_and_says_why(client, serve):
+    await serve(Agent("a", model=ScriptedModel("Hi"), tools=[remote("b")]), Agent("b", model=ScriptedModel("Hi")))
+    assert "remote() needs a toolset. 'b' is an agent" in (await (await client.submit("a", "Go")).result()).error
+
+
+async def test_a_timer_that_comes_early_by_the_owners_clock_is_set_again(client, serve, monkeypatch):
+    early = [3600]  # As if the worker that fired it were an hour ahead.
+    monkeypatch.setattr(intake, "time", SimpleNamespace(time=lambda: time.time() + (early.pop() if early else 0)))
+    lines = [trouper.ModelError("busy", transient=True, retry_after=0.5), "Here."]
+    await serve(Agent("a", model=ScriptedModel(lambda _: lines.pop(0), retries=1)))
+    assert ((await (await client.submit("a", "Go")).result()).output, early) == ("Here.", [])
+
+
+async def test_a_drain_waits_for_a_thread_that_a_timeout_left_running(client):
+    free, ended = threading.Event(), []
+    slow = trouper.tool(lambda: ended.append(free.wait()), name="slow", timeout=0.01)
+
+    async def free_it_once_draining():
+        while not any(each.draining for each in await client.workers()):
+            pass
+        free.set()
+
+    async with Worker(Agent("a", model=ScriptedModel(call("slow"), "Done."), tools=[slow])):
+        await (await client.submit("a", "Go")).result()
+        freeing = asyncio.create_task(free_it_once_draining())
+    assert ended == [True]
+    await freeing

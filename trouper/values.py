@@ -1,11 +1,13 @@
 """Values are made plain where they enter, so that nothing later can fail to store them."""
 
+import inspect
 from collections.abc import Callable
+from dataclasses import is_dataclass
 from functools import lru_cache
 from hashlib import blake2b
 from typing import Any
 
-from pydantic import TypeAdapter
+from pydantic import BaseModel, SecretBytes, SecretStr, TypeAdapter
 from pydantic_core import PydanticSerializationError, from_json, to_json
 
 from trouper.errors import TooLarge, UsageError
@@ -28,13 +30,33 @@ def plain(value: object, what: str) -> Any:
         check_size(len(encoded), what)
         return encoded.decode()
     try:
-        encoded = to_json(value)
+        encoded = to_json(value, by_alias=True)
         check_size(len(encoded), what)
         return from_json(encoded)
     except TooLarge:
         raise
     except (PydanticSerializationError, ValueError) as error:
         raise UsageError(f"{what} cannot be stored as JSON: {error}") from None
+
+
+def check_no_secret(value: object, what: str) -> None:
+    """Stored, a secret would either leak or come back as asterisks."""
+    if isinstance(value, SecretStr | SecretBytes):
+        raise UsageError(f"{what} holds a secret, and would be stored. Give secrets to tools through `deps`.")
+    if isinstance(value, BaseModel) or is_dataclass(value):
+        value = getattr(value, "__dict__", {})
+    if isinstance(value, dict | list | tuple):
+        for each in value.values() if isinstance(value, dict) else value:
+            check_no_secret(each, what)
+
+
+def accepts(function: Any, count: int) -> bool:
+    """Whether `function` can be called with that many arguments."""
+    try:
+        inspect.signature(function).bind(*range(count))
+    except TypeError:
+        return False
+    return True
 
 
 adapter: Callable[[Any], TypeAdapter[Any]] = lru_cache(maxsize=1024)(TypeAdapter)

@@ -54,6 +54,12 @@ async def block(item: str) -> str:
     return "unblocked"
 
 
+@tool(idempotent=True)
+def explode(item: str) -> str:
+    note(f"explode {item}")
+    os._exit(9)
+
+
 async def script(request):
     start = max(at for at, message in enumerate(request.messages) if message.role == "user")
     task, results = request.messages[start].text, [m.text for m in request.messages[start:] if m.role == "tool"]
@@ -72,6 +78,7 @@ tools = [
     charge,
     fetch,
     block,
+    explode,
     tool(hold),
     tool(hold, name="hold_again", idempotent=True),
     tool(hold, name="hold_asking", on_crash="ask"),

@@ -6,8 +6,8 @@ from pydantic import BaseModel, Field
 
 from trouper.actors.kernel.behavior import Decisions, Fact, Refuse
 from trouper.bus.address import Address, given_id
+from trouper.bus.lanes import TASK
 from trouper.bus.mail import Mail
-from trouper.bus.subjects import TASK
 from trouper.errors import TrouperError
 from trouper.providers.messages import Usage
 
@@ -60,6 +60,8 @@ class Ended(RunFact, frozen=True):
     truncated: bool = False
     accepted: bool = True
     """False if the run has no earlier event: it was refused, or cancelled before its task arrived."""
+    fingerprint: str | None = None
+    """Of a refused task, which keeps its id like any other."""
 
     @property
     def result(self) -> Result:
@@ -74,8 +76,9 @@ class Errored(Ended, frozen=True):
     type = "agent.run.error"
 
 
-def refuse(address: Address, mail: Mail, error: TrouperError) -> Decisions:
+def refuse(address: Address, mail: Mail, error: TrouperError, fingerprint: str | None = None) -> Decisions:
     """If the mail is a task, whoever waits for its run must see it end."""
     yield Refuse(mail, error)
     if mail.kind == TASK:
-        yield Errored(run_id=address.run_id(mail.id), status="failed", error=str(error), accepted=False)
+        run_id = address.run_id(mail.id)
+        yield Errored(run_id=run_id, status="failed", error=str(error), accepted=False, fingerprint=fingerprint)

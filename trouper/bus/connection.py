@@ -12,6 +12,7 @@ import re
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 import nats.errors
 from nats.aio.client import Client
@@ -41,6 +42,11 @@ class _Client(Client):
     def was_turned_away(self) -> bool:
         """A server that refuses the token may hang up before its reason can be read."""
         return bool(self._server_info.get("auth_required")) and not isinstance(self.last_error, TimeoutError)
+
+    def _build_message(self, sid: int, subject: bytes, reply: bytes, data: bytes, headers: Any) -> Msg:
+        # Anyone may publish to a subject that is not UTF-8, and nats-py would stop reading for good.
+        text, reply_to = subject.decode(errors="replace"), reply.decode(errors="replace")
+        return Msg(subject=text, reply=reply_to, data=data, headers=headers, _client=self, _sid=sid)
 
     async def _process_op_err(self, e: Exception) -> None:
         # nats-py would flush this to the broken socket, fail, and leave the client half closed.
@@ -72,7 +78,7 @@ class Connection:
         self.connected_at = 0.0
         self.up = asyncio.Event()
         self._servers = [each if "://" in each else f"nats://{each}" for each in re.split(r"\s*,\s*", url)]
-        self._token = token
+        self._token = None if "@" in url else token
         self._lost = asyncio.Event()
         self._loop = asyncio.get_running_loop()
         self._inbox = f"_INBOX.{new_id()}."
@@ -96,6 +102,11 @@ class Connection:
     def heard(self) -> int:
         """Changes whenever a message arrives."""
         return int(self.client.stats["in_msgs"])
+
+    @property
+    def server_version(self) -> tuple[int, int, int]:
+        version = self.client.connected_server_version
+        return version.major, version.minor, version.patch
 
     def new_inbox(self) -> str:
         return f"{self._inbox}own.{next(self._numbers)}"

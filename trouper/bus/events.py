@@ -3,10 +3,9 @@
 import asyncio
 import re
 from collections import deque
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Sized
-from contextlib import asynccontextmanager
+from collections.abc import AsyncGenerator, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from nats.aio.msg import Msg
 from pydantic_core import from_json, to_json
@@ -66,15 +65,26 @@ def events_in(committed: Committed, after: str = "") -> Iterator[Event]:
 
 
 class Feed:
-    """Live announcements for one reader. One that falls behind loses them, and is told so."""
+    """Live announcements for one reader, inside `async with`. One that falls behind loses them, and is told so."""
 
-    def __init__(self, open_feeds: Sized) -> None:
+    def __init__(self, connection: Connection, subject: str, open_feeds: set["Feed"]) -> None:
+        self._connection = connection
+        self._subject = subject
         self._open_feeds = open_feeds
         self._waiting: deque[bytes] = deque()
         self._bytes = 0
         self._changed = asyncio.Event()
         self._missed = False
         self._patience = 1.0
+
+    async def __aenter__(self) -> Self:
+        self._subscription = await self._connection.subscribe(self._subject, self._add, self.miss)
+        self._open_feeds.add(self)
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._open_feeds.remove(self)
+        await self._subscription.close()
 
     async def next(self) -> tuple[Event, str] | None:
         """An event and the cursor of the stored one before it, or None when the journal must be read.
@@ -89,11 +99,14 @@ class Feed:
             self._missed = False
             return None
         self._bytes -= len(announced := self._waiting.popleft())
-        fields = from_json(announced)
+        try:
+            fields = from_json(announced)
+        except ValueError:  # Nested too deeply for JSON, but not for the journal.
+            return None
         previous = fields.pop("previous")
         return None if fields["data"] is None else (Event(**fields), previous)
 
-    async def add(self, message: Msg) -> None:
+    async def _add(self, message: Msg) -> None:
         if self._bytes > _FEED_BYTES:
             self._missed = True
         else:
@@ -130,16 +143,8 @@ class Events:
             data = to_json({**fields, "data": None})
         await self._connection.publish(self._subjects.event(address, record.type), data)
 
-    @asynccontextmanager
-    async def feed(self, address: Address, types: str = ">") -> AsyncIterator[Feed]:
-        feed = Feed(self._feeds)
-        subscription = await self._connection.subscribe(self._subjects.event(address, types), feed.add, feed.miss)
-        self._feeds.add(feed)
-        try:
-            yield feed
-        finally:
-            self._feeds.remove(feed)
-            await subscription.close()
+    def feed(self, address: Address, types: str = ">") -> Feed:
+        return Feed(self._connection, self._subjects.event(address, types), self._feeds)
 
     async def stored(self, address: Address, after: str = "") -> AsyncGenerator[Event]:
         async for committed in self._journal.read(address, resume_at(after)):

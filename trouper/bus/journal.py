@@ -1,19 +1,18 @@
 """The journal: one subject for each actor, appended to under a fence."""
 
-import asyncio
 import logging
-import time
 from collections.abc import AsyncGenerator
 from datetime import datetime
+from functools import partial
 from typing import Any, NamedTuple
 
 from trouper.bus.address import Address
 from trouper.bus.envelope import Envelopes
 from trouper.bus.mail import Outbox, Position
 from trouper.bus.replay import replay, scan
-from trouper.bus.streams import WRONG_SEQUENCE, Refused, Stored, Streams
+from trouper.bus.streams import WRONG_SEQUENCE, Refused, Stored, Streams, wait_for_room
 from trouper.bus.subjects import Subjects
-from trouper.errors import StoreFull, Unreadable
+from trouper.errors import Unreadable
 
 log = logging.getLogger("trouper")
 
@@ -65,17 +64,9 @@ class Journal:
 
     async def append(self, address: Address, entry: Entry, after: int) -> Committed:
         """Store `entry` if the journal still ends at `after`, else raise `Fenced`. Waits out a full store."""
-        data, warn_at = None, 0.0
-        while True:
-            try:
-                data = data or await self._envelopes.seal(entry)
-                seq = await self._store(self._subjects.journal(address), data, after)
-                return Committed(address, seq, entry, self._envelopes.size(data))
-            except StoreFull as error:
-                if time.monotonic() > warn_at:
-                    log.error("%s waits to write its journal. %s", address, error)
-                    warn_at = time.monotonic() + 60
-                await asyncio.sleep(1)
+        data = await wait_for_room(address, partial(self._envelopes.seal, entry))
+        seq = await wait_for_room(address, partial(self._store, self._subjects.journal(address), data, after))
+        return Committed(address, seq, entry, self._envelopes.size(data))
 
     async def _store(self, subject: str, data: bytes, after: int) -> int:
         fence = {"Nats-Expected-Last-Subject-Sequence": str(after)}

@@ -3,6 +3,9 @@
 import asyncio
 from collections import Counter
 from collections.abc import AsyncGenerator, Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
 
 from nats.aio.msg import Msg
 from pydantic_core import to_json
@@ -12,11 +15,12 @@ from trouper.bus.address import Address, new_id
 from trouper.bus.blobs import Blobs
 from trouper.bus.connection import Subscription, Unavailable
 from trouper.bus.envelope import Envelopes
+from trouper.bus.lanes import TASK, TIMER, is_lone, lone, spelled
 from trouper.bus.mail import WAKE, DeadLetter, Letter, Mail, Outbox, Position, Reply
 from trouper.bus.public import Opened, parse_task, unnamed
 from trouper.bus.replay import read, read_backwards, scan
-from trouper.bus.streams import Stored, Streams
-from trouper.bus.subjects import TASK, TIMER, Subjects
+from trouper.bus.streams import Stored, Streams, wait_for_room
+from trouper.bus.subjects import Subjects, is_literal
 from trouper.errors import Unreadable, UsageError
 from trouper.values import digest
 
@@ -29,25 +33,30 @@ class Mailboxes:
         self._envelopes = envelopes
         self._blobs = blobs
 
-    async def post(self, letter: Letter, key: str | None = None) -> Position | None:
-        """Store a letter. Returns None if the broker has lately stored another with this `key`."""
-        subject = self._subjects.lane(letter.lane, letter.to)
-        data = await self._envelopes.seal(letter.mail)
-        ack = await self._streams.store(subject, data, {"Nats-Msg-Id": key or new_id()})
-        return None if ack.get("duplicate") else Position(letter.lane, ack["seq"])
+    async def post(self, letter: Letter, key: str | None = None) -> bool:
+        """Store a letter. Returns False if the broker has lately stored one with this `key`."""
+        return not (await self._store(letter, key or new_id())).get("duplicate")
 
-    async def wake(self, address: Address, at: float) -> Position | None:
+    async def _store(self, letter: Letter, key: str) -> dict[str, Any]:
+        data = await self._envelopes.seal(letter.mail)
+        return await self._streams.store(self._subjects.lane(letter.lane, letter.to), data, {"Nats-Msg-Id": key})
+
+    async def _bury(self, dead: DeadLetter) -> None:
+        data = await self._envelopes.seal(dead)
+        await self._streams.store(self._subjects.dead(dead.id), data, {"Nats-Msg-Id": dead.id})
+
+    async def wake(self, address: Address, at: float) -> Position:
         """Have some worker look at the actor at that time."""
-        id = digest(f"{address} {at}")
-        return await self.post(Letter(address, TIMER, Mail(WAKE, id, {"at": at})), id)
+        letter = Letter(address, TIMER, Mail(WAKE, new_id(), {"at": at}))
+        return Position(TIMER, (await wait_for_room(address, partial(self._store, letter, letter.mail.id)))["seq"])
 
     async def send(self, outbox: Outbox, entry_seq: int) -> None:
         """Deliver all of a journal entry's outgoing mail, in order and at least once."""
         for number, letter in enumerate(outbox.letters):
-            await self.post(letter, f"{entry_seq}.{number}.{digest(letter.mail.id)}")
+            key = f"{entry_seq}.{number}.{digest(letter.mail.id)}"
+            await wait_for_room(letter.to, partial(self._store, letter, key))
         for dead in outbox.dead:
-            data = await self._envelopes.seal(dead)
-            await self._streams.store(self._subjects.dead(dead.id), data, {"Nats-Msg-Id": dead.id})
+            await wait_for_room(dead.to, partial(self._bury, dead))
         while outbox.replies and not await self._reply(outbox.replies):
             await asyncio.sleep(0.05)
             await self._connection.up.wait()
@@ -65,7 +74,10 @@ class Mailboxes:
         return True
 
     async def next(self, lane: str, subject: str, after: int) -> Stored | None:
-        return await self._streams.next(self._subjects.stream_of(lane), subject, after)
+        stream = self._subjects.stream_of(lane)
+        return await (
+            self._streams.at(stream, after + 1) if is_lone(lane) else self._streams.next(stream, subject, after)
+        )
 
     async def open(self, stored: Stored) -> Opened:
         if not stored.subject.startswith(self._subjects.open_tasks("")):
@@ -75,7 +87,7 @@ class Mailboxes:
         address, _ = self.route(stored)
         # A task whose subject names no session goes to an actor of its own, which its id must lead to.
         if not opened.fault and address.session is None and address != Address.solo(address.name, opened.mail.id):
-            fault = "A session in a subject must be UTF-8, of at most 1,000 bytes, with a leading '@' written '%40'."
+            fault = "A session in a subject is UTF-8 of at most 1,000 bytes. Percent-encode '*', '>' and a leading '@'."
             return opened._replace(fault=fault)
         return opened
 
@@ -89,27 +101,23 @@ class Mailboxes:
         return Opened(mail)
 
     def route(self, stored: Stored) -> tuple[Address, str]:
-        """Whose mail this is, and the lane in which it has its place.
-
-        A lane has one cursor, so it must be one subject read in order. Mail on a subject that is
-        spelled differently, or that many actors share, therefore gets a lane to itself.
-        """
+        """Whose mail this is, and the lane in which it has its place."""
         _, kind, rest = stored.subject.split(".", 2)
         if kind != TASK:
             lane, name, key = rest.split(".", 2)
             return Address(name, key), lane
         name, _, key = rest.partition(".")
         if not key:
-            return Address.solo(name, parse_task(stored, self._subjects).mail.id), f"{TASK}#{stored.seq}"
-        try:
-            to = Address.parse(name, key)
-        except (UsageError, UnicodeError):
-            return Address.solo(name, f"{unnamed(stored).id}-refused"), f"{TASK}#{stored.seq}"
-        return to, TASK if to.key == key else f"{TASK} {key}"
+            return Address.solo(name, parse_task(stored, self._subjects).mail.id), lone(stored.seq)
+        with suppress(UsageError, UnicodeError):
+            if is_literal(key):
+                to = Address.parse(name, key)
+                return to, TASK if to.key == key else spelled(key)
+        return Address.solo(name, f"{unnamed(stored).id}-refused"), lone(stored.seq)
 
-    def queued(self, address: Address) -> AsyncGenerator[Stored]:
+    def queued(self, address: Address, after: int) -> AsyncGenerator[Stored]:
         """The tasks on an actor's own subject, oldest first. One that anchors running work is among them."""
-        return read(self._streams, self._subjects.task_stream, self._subjects.lane(TASK, address))
+        return read(self._streams, self._subjects.task_stream, self._subjects.lane(TASK, address), after)
 
     def queued_anywhere(self, of: Address) -> list[AsyncGenerator[Stored]]:
         """Each place where tasks for these actors may be, newest first. Either part of `of` may be `*`."""

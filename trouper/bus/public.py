@@ -5,9 +5,10 @@ from typing import NamedTuple
 from pydantic_core import from_json
 
 from trouper.bus.address import encode
+from trouper.bus.lanes import TASK
 from trouper.bus.mail import Mail
 from trouper.bus.streams import Stored
-from trouper.bus.subjects import TASK, Subjects
+from trouper.bus.subjects import Subjects
 from trouper.errors import UsageError
 
 

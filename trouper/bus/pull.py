@@ -84,7 +84,7 @@ class Puller:
 
     async def _arrive(self, message: Msg) -> None:
         if message.reply:
-            seq, number, nanoseconds, behind = map(int, _numbers(message.reply))
+            _, seq, number, nanoseconds, behind = map(int, _numbers(message.reply))
             stored = Stored(message.subject, seq, nanoseconds // 1000 / 1e6, message.data)
             self._arrived.append(Pulled(stored, message.reply, number, behind))
             self._owed = max(self._owed - 1, 0)
@@ -95,7 +95,12 @@ class Puller:
         self._changed.set()
 
 
+def deliveries(ack_subject: str) -> int:
+    """How often the message has been delivered."""
+    return int(_numbers(ack_subject)[0])
+
+
 def _numbers(ack_subject: str) -> list[str]:
     """The subject has nine tokens, or, from newer servers, a domain and an account as well."""
     tokens = ack_subject.split(".")
-    return tokens[5:9] if len(tokens) == 9 else tokens[7:11]
+    return tokens[4:9] if len(tokens) == 9 else tokens[6:11]

@@ -1,17 +1,24 @@
 """The JetStream calls that the bus needs. Each is tried again until the broker gives a definite answer."""
 
 import asyncio
+import itertools
+import logging
+import time
 from base64 import b64decode
+from collections.abc import Awaitable, Callable
 from datetime import datetime
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from pydantic_core import from_json, to_json
 
+from trouper.bus.address import Address
 from trouper.bus.connection import Connection, NoResponders, Unavailable
 from trouper.bus.subjects import Subjects
 from trouper.errors import BrokerError, StoreFull
 
-NO_CONSUMER, NO_MESSAGE, NOT_DELETED, NO_STREAM, WRONG_SEQUENCE = 10014, 10037, 10057, 10059, 10071
+T = TypeVar("T")
+log = logging.getLogger("trouper")
+NO_MESSAGE, NOT_DELETED, NO_STREAM, WRONG_SEQUENCE = 10037, 10057, 10059, 10071
 _SEQUENCE_GONE = 10043
 _IN_USE = 10058
 _FULL = {10002, 10023, 10047, 10077}
@@ -31,6 +38,18 @@ def refusal(code: int | None, description: str | None) -> BrokerError:
     return Refused(code, description)
 
 
+async def wait_for_room(address: Address, write: Callable[[], Awaitable[T]]) -> T:
+    """Work that has begun may hold results that exist nowhere else, so it outwaits a full store."""
+    tries = itertools.count()
+    while True:
+        try:
+            return await write()
+        except StoreFull as error:
+            if next(tries) % 60 == 0:
+                log.error("A write for %s waits for room. %s", address, error)
+        await asyncio.sleep(1)
+
+
 class Stored(NamedTuple):
     subject: str
     seq: int
@@ -45,8 +64,8 @@ class Streams:
 
     async def prepare(self) -> None:
         """Check the server, and create whichever of the namespace's streams it lacks."""
-        url, version = self.connection.url, self.connection.client.connected_server_version
-        if (version.major, version.minor, version.patch) < _OLDEST_SERVER:
+        url = self.connection.url
+        if self.connection.server_version < _OLDEST_SERVER:
             raise BrokerError(f"The broker at {url} is older than NATS 2.9.10. Upgrade it.")
         try:
             await self.connection.request("$JS.API.INFO")
@@ -57,9 +76,18 @@ class Streams:
         await self._create_streams()
 
     async def _create_streams(self) -> None:
+        """One that exists stays as it is, since an operator may have tuned it."""
+        journal = await self.api(f"STREAM.INFO.{self._subjects.journal_stream}", unless={NO_STREAM})
         for config in self._subjects.streams():
-            # A stream that an operator has tuned is "in use", and stays as it is.
-            await self.api(f"STREAM.CREATE.{config['name']}", config, unless={_IN_USE})
+            name = config["name"]
+            if await self.api(f"STREAM.INFO.{name}", unless={NO_STREAM}):
+                continue
+            if config.get("retention") == "workqueue" and journal and journal["state"]["messages"]:
+                # It was deleted. If it counted from 1 again, the journal's cursors would pass over new mail.
+                if self.connection.server_version < (2, 10):
+                    raise BrokerError(f"The stream {name} was deleted. Restore it, or upgrade to NATS 2.10.")
+                config["first_seq"] = time.time_ns() // 1000
+            await self.api(f"STREAM.CREATE.{name}", config, unless={_IN_USE})
 
     async def api(self, path: str, body: object = None, *, unless: set[int] | None = None) -> dict[str, Any]:
         """Call the JetStream API. An error whose code is in `unless` gives an empty answer."""
@@ -97,6 +125,9 @@ class Streams:
     async def next(self, stream: str, subject: str, after: int) -> Stored | None:
         return await self._get(stream, {"seq": after + 1, "next_by_subj": subject})
 
+    async def at(self, stream: str, seq: int) -> Stored | None:
+        return await self._get(stream, {"seq": seq})
+
     async def last(self, stream: str, subject: str) -> Stored | None:
         return await self._get(stream, {"last_by_subj": subject})
 
@@ -105,8 +136,8 @@ class Streams:
         answer = await self.api(f"STREAM.MSG.GET.{stream}", query, unless={NO_MESSAGE})
         if not (found := answer.get("message")):
             return None
-        time = datetime.fromisoformat(found["time"]).timestamp()
-        return Stored(found["subject"], found["seq"], time, b64decode(found.get("data", "")))
+        stored_at = datetime.fromisoformat(found["time"]).timestamp()
+        return Stored(found["subject"], found["seq"], stored_at, b64decode(found.get("data", "")))
 
     async def delete(self, stream: str, seq: int) -> None:
         gone = {NO_MESSAGE, NOT_DELETED, _SEQUENCE_GONE}

@@ -4,11 +4,17 @@ import re
 from typing import Any
 
 from trouper.bus.address import Address, check_name
+from trouper.bus.lanes import TASK, family
 
-CONTROL, WORK, TASK, TIMER = "control", "work", "task", "timer"
 MAX_QUEUED_TASKS = 1_000_000
-_LITERAL = re.compile(r"(?!\$)[^\s.*>\x00-\x1f\x7f]+(\.[^\s.*>\x00-\x1f\x7f]+)*")
+_TOKEN = r"[^ .*>\x00-\x1f\x7f\ufffd]+"  # U+FFFD is what bytes that are not UTF-8 have become.
+_LITERAL = re.compile(rf"{_TOKEN}(\.{_TOKEN})*")
 _OURS = ("task", "mail", "bell", "journal", "dead", "event", "worker")
+
+
+def is_literal(subject: str) -> bool:
+    """Whether reading by this subject gives its messages and no others."""
+    return _LITERAL.fullmatch(subject) is not None
 
 
 class Subjects:
@@ -34,7 +40,7 @@ class Subjects:
         return [{"storage": "file", "discard": "new", **stream} for stream in streams]
 
     def stream_of(self, lane: str) -> str:
-        return self.task_stream if lane.startswith(TASK) else self.mail_stream
+        return self.task_stream if family(lane) == TASK else self.mail_stream
 
     def open_tasks(self, name: str) -> str:
         """Where other programs publish tasks that have no session."""
@@ -66,6 +72,6 @@ class Subjects:
 
     def may_reply_to(self, subject: object) -> bool:
         """A sender must not be able to aim a worker at the broker's API or at a journal."""
-        if not isinstance(subject, str) or len(subject) > 500 or not _LITERAL.fullmatch(subject):
+        if not isinstance(subject, str) or len(subject) > 500 or not is_literal(subject):
             return False
-        return not subject.startswith(tuple(f"{self.namespace}.{ours}." for ours in _OURS))
+        return not subject.startswith(("$", *(f"{self.namespace}.{ours}." for ours in _OURS)))

@@ -5,10 +5,11 @@ from contextlib import asynccontextmanager
 from typing import NamedTuple
 
 from trouper.bus.address import Address
+from trouper.bus.lanes import CONTROL, TASK, TIMER, WORK
 from trouper.bus.mail import Position
 from trouper.bus.pull import Puller
 from trouper.bus.streams import Streams
-from trouper.bus.subjects import CONTROL, TASK, TIMER, WORK, Subjects
+from trouper.bus.subjects import Subjects
 
 
 class Ticket(NamedTuple):

@@ -2,6 +2,7 @@
 
 import urllib.request
 
+import aiohttp
 import httpx
 from httpx_aiohttp import AiohttpTransport
 
@@ -29,4 +30,7 @@ _transports = PerLoop(_new_transport)
 
 async def send(request: httpx.Request, proxy: str | None) -> httpx.Response:
     """Without httpx's client, whose cookie jar would be shared between users."""
-    return await (await _transports.get(proxy)).handle_async_request(request)
+    try:
+        return await (await _transports.get(proxy)).handle_async_request(request)
+    except aiohttp.ClientResponseError as error:  # The transport lets this one through.
+        raise httpx.RemoteProtocolError(error.message) from None

@@ -1,5 +1,6 @@
 """A model behind an HTTP endpoint."""
 
+import asyncio
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -15,13 +16,14 @@ from trouper.providers.base import LanguageModel
 from trouper.providers.messages import Reply, Request
 
 _OPENAI = "https://api.openai.com/v1"
+_SHORTEST_SECRET = 7
 _KEY, _BASE_URL = "OPENAI_API_KEY", "OPENAI_BASE_URL"
 
 
 class _Endpoint(NamedTuple):
     url: httpx.URL
     headers: httpx.Headers
-    key: str
+    secrets: list[str]
     proxy: str | None
 
 
@@ -72,7 +74,7 @@ class Model(LanguageModel):
     def _endpoint(self) -> _Endpoint:
         variables = environment.variables()
         base = (self._base_url or variables.get(_BASE_URL) or _OPENAI).strip().rstrip("/")
-        key = (self._api_key or variables.get(_KEY, "")).strip()
+        key = (variables.get(_KEY, "") if self._api_key is None else self._api_key).strip()
         if not key and base == _OPENAI:
             raise UsageError(f"{self.name} needs a key. Set {_KEY} in the environment or in .env.")
         if not (key.isascii() and key.isprintable()):
@@ -86,7 +88,11 @@ class Model(LanguageModel):
         headers = httpx.Headers({"content-type": "application/json", "user-agent": "trouper"})
         headers.update({"authorization": f"Bearer {key}"} if key else {})
         headers.update(self._headers)
-        return _Endpoint(url.copy_with(path=url.path.rstrip("/") + openai_chat.PATH), headers, key, http.proxy_for(url))
+        given = (key, url.password, *self._headers.values(), *url.params.values())
+        secrets = [word for each in given for word in each.split() if len(word) >= _SHORTEST_SECRET]
+        return _Endpoint(
+            url.copy_with(path=url.path.rstrip("/") + openai_chat.PATH), headers, secrets, http.proxy_for(url)
+        )
 
     @cached_property
     def _settings(self) -> dict[str, Any]:
@@ -97,14 +103,14 @@ class Model(LanguageModel):
         return settings | self._extra_body
 
     async def attempt(self, request: Request, on_text: Callable[[str], None] | None = None) -> Reply:
-        url, headers, key, _ = self._endpoint
+        url, headers, secrets, _ = self._endpoint
         content = to_json(openai_chat.body(self._model, request, stream=self.stream) | self._settings)
         post = httpx.Request("POST", url, headers=headers, content=content, extensions=self._timeout)
         try:
             return await self._exchange(post, openai_chat.Reader(on_text))
         except ModelError as error:
-            if len(key) > 7:  # A server may quote the key, and this message will be stored.
-                error.args = (str(error).replace(key, "[key]"),)
+            for secret in secrets:  # A server may quote one, and this message will be stored.
+                error.args = (str(error).replace(secret, "[key]"),)
             raise
 
     async def _exchange(self, post: httpx.Request, reader: openai_chat.Reader) -> Reply:
@@ -114,8 +120,6 @@ class Model(LanguageModel):
                 await self._read(response, reader)
             finally:
                 await response.aclose()
-            if not reader.is_complete:
-                raise ModelError(f"The reply of {self.name} ended before it was complete.", transient=True)
             return reader.reply()
         except httpx.HTTPError as error:
             place = post.url.netloc.decode()
@@ -132,6 +136,14 @@ class Model(LanguageModel):
         if "text/event-stream" not in response.headers.get("content-type", ""):
             reader.feed(await response.aread())
             return
-        async for event in EventSource(response).aiter_sse():
-            if event.data:
-                reader.feed(event.data)
+        # The last bytes are read so that the connection can be used again, but the reply does not depend on them.
+        try:
+            async with asyncio.timeout(None) as patience:
+                async for event in EventSource(response).aiter_sse():
+                    if event.data and not reader.is_done:
+                        reader.feed(event.data)
+                        if reader.is_done:
+                            patience.reschedule(asyncio.get_running_loop().time() + 0.25)
+        except (httpx.TransportError, TimeoutError):
+            if not reader.is_done:
+                raise

@@ -1,5 +1,6 @@
 """The OpenAI Chat Completions protocol, which most other servers speak too."""
 
+import re
 from base64 import b64decode
 from collections.abc import Callable
 from typing import Any
@@ -27,8 +28,11 @@ _FINISHES: dict[str | None, Finish] = {
     "stop": "stop",
     "eos": "stop",
     "length": "length",
+    "model_length": "length",
     "content_filter": "content_filter",
 }
+_BROKEN = ("error", "insufficient_system_resource")
+_UNSAFE = re.compile(r"[^A-Za-z0-9_-]")
 _AUDIO = {"audio/wav": "wav", "audio/x-wav": "wav", "audio/mpeg": "mp3"}
 
 
@@ -64,9 +68,10 @@ def _message(message: Message) -> Json:
 
 
 def _call(call: ToolCall) -> Json:
-    # Some servers refuse a history that holds broken arguments. The call's result quotes them instead.
+    # Some servers refuse a history that holds a broken name or arguments. The call's result quotes them instead.
+    name = _UNSAFE.sub("_", call.name)[:64] or "_"
     arguments = "{}" if isinstance(call.arguments, str) else to_json(call.arguments).decode()
-    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
+    return {"id": call.id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
 def _part(attachment: Attachment) -> Json:
@@ -99,11 +104,12 @@ class Reader:
         self._usage: Json = {}
         self._finish: str | None = None
         self._wants_thinking_back = False
-        self.is_complete = False
+        self._has_choice = False
+        self.is_done = False  # Nothing more will come.
 
     def feed(self, data: str | bytes) -> None:
         if data == "[DONE]":
-            self.is_complete = True
+            self.is_done = True
             return
         chunk = from_json(data)
         if error := chunk.get("error"):
@@ -112,7 +118,8 @@ class Reader:
         for choice in (chunk.get("choices") or ())[:1]:
             self._add(choice.get("delta") or choice.get("message") or {})
             self._finish = choice.get("finish_reason") or self._finish
-            self.is_complete |= "message" in choice or self._finish is not None
+            self._has_choice = True
+            self.is_done |= "message" in choice and "delta" not in choice
 
     def _add(self, part: Json) -> None:
         content = part.get("content") or part.get("refusal")
@@ -140,7 +147,16 @@ class Reader:
         self._calls[known][2].append(arguments if isinstance(arguments, str) else to_json(arguments).decode())
 
     def reply(self) -> Reply:
-        calls = [ToolCall(id=id, name=name, arguments=_arguments("".join(bits))) for id, name, bits in self._calls]
+        if not (self._has_choice and (self.is_done or self._finish)) or self._finish in _BROKEN:
+            raise ModelError(f"The model's reply ended early ({self._finish or 'no reason given'}).", transient=True)
+        finish = _FINISHES.get(self._finish, "other")
+        # No arguments mean `{}`, unless the cap on output came first: the tool must not run on its defaults.
+        absent = "" if finish == "length" else "{}"
+        calls = [
+            ToolCall(id=id, name=name, arguments=_arguments("".join(bits).strip() or absent))
+            for id, name, bits in self._calls
+            if finish != "content_filter"
+        ]
         thinking, used = "".join(self._thinking), self._usage
         usage = Usage(
             requests=1,
@@ -149,14 +165,14 @@ class Reader:
             cached_tokens=(used.get("prompt_tokens_details") or {}).get("cached_tokens") or 0,
             reasoning_tokens=(used.get("completion_tokens_details") or {}).get("reasoning_tokens") or 0,
         )
-        finish = "tool_calls" if calls and self._finish != "length" else _FINISHES.get(self._finish, "other")
+        finish = "tool_calls" if calls and finish != "length" else finish
         echo = {"openai": {"reasoning_content": thinking}} if calls and self._wants_thinking_back else None
         return Reply("".join(self._text), calls, thinking, usage, finish, echo)
 
 
 def _arguments(text: str) -> Json | str:
     try:
-        parsed = from_json(text.strip() or "{}")
+        parsed = from_json(text)
     except ValueError:
         return text
     return parsed if isinstance(parsed, dict) else text

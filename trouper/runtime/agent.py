@@ -7,7 +7,7 @@ from trouper.actors.agent.spec import AgentSpec
 from trouper.actors.runs import Result
 from trouper.bus.events import Event
 from trouper.runtime import background, script
-from trouper.runtime.client import TaskOptions, submission
+from trouper.runtime.submitting import Submission, TaskOptions
 
 
 class Agent(AgentSpec):
@@ -29,11 +29,11 @@ class Agent(AgentSpec):
         A turn that a crash left open in the session is finished first, and the same `id` resumes a run.
         Raises `RunFailed` if the run does not complete, and `RunWaiting` if it needs a person.
         """
-        return await script.run(self, submission(self.name, input, **options), deps)
+        return await script.run(self, Submission.of(self.name, input, **options), deps)
 
     def astream(self, input: object, *, deps: object = None, **options: Unpack[TaskOptions]) -> AsyncGenerator[Event]:
         """`arun`, yielding the run's events and tokens. Closing the stream early cancels the run."""
-        return script.stream(self, submission(self.name, input, **options), deps)
+        return script.stream(self, Submission.of(self.name, input, **options), deps)
 
     def run(self, input: object, *, deps: object = None, **options: Unpack[TaskOptions]) -> Result:
         """`arun`, blocking. It works in a notebook too, and Ctrl-C cancels the run."""

@@ -16,6 +16,7 @@ from trouper.actors.custom.actor import Actor, handlers_of, name_of
 from trouper.actors.tools.toolset import Toolset
 from trouper.errors import UsageError, explain
 from trouper.runtime.worker import Hostable
+from trouper.values import accepts
 
 
 class App(NamedTuple):
@@ -32,7 +33,9 @@ def load(source: str, only: Sequence[str] = ()) -> App:
     names = {_name(each) for each in found}
     if unknown := set(only) - names:
         raise UsageError(f"{source} has nothing named {min(unknown)!r}. Choose from: {', '.join(sorted(names))}.")
-    return App([each for each in found if not only or _name(each) in only], getattr(module, "lifespan", None))
+    lifespan = getattr(module, "lifespan", None)  # One that takes an argument is a web framework's.
+    hosted = [each for each in found if not only or _name(each) in only]
+    return App(hosted, lifespan if accepts(lifespan, 0) else None)
 
 
 def _is_hostable(thing: object) -> bool:
@@ -47,6 +50,8 @@ def _name(thing: Hostable) -> str:
 
 def _import(source: str) -> ModuleType:
     path = Path(source)
+    if ":" in path.name:
+        raise UsageError(f"Write {source} as: {source.rpartition(':')[0]} --only NAME")
     is_file = path.suffix == ".py" or len(path.parts) > 1
     if is_file and not path.is_file():
         raise UsageError(f"There is no file {source}. Give the path of a Python file, or a module's name.")

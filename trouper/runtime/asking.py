@@ -7,8 +7,8 @@ from trouper.actors.custom.actor import Actor, handlers_of, mail_for
 from trouper.actors.custom.behavior import Failed, Handled
 from trouper.bus.address import Address, new_id
 from trouper.bus.bus import Bus
+from trouper.bus.lanes import TASK
 from trouper.bus.mail import Letter
-from trouper.bus.subjects import TASK
 from trouper.errors import ActorError
 from trouper.values import typed
 

@@ -13,6 +13,7 @@ from trouper.loops import new_loop
 
 T = TypeVar("T")
 _THREAD = "trouper-loop"
+_iterating: set[AsyncGenerator[Any]] = set()
 _lock = threading.Lock()
 _loops: dict[int, asyncio.AbstractEventLoop] = {}  # By process, since a fork takes no threads along.
 
@@ -33,6 +34,8 @@ def _start() -> asyncio.AbstractEventLoop:
 
     def stop() -> None:
         if os.getpid() == pid:
+            while _iterating:  # While the broker can still hear that their runs are cancelled.
+                _close(next(iter(_iterating)))
             loop.call_soon_threadsafe(stopping.set)
             thread.join(5)
 
@@ -71,9 +74,17 @@ def iterate(items: AsyncGenerator[T]) -> Generator[T]:
             return [item]
         return []
 
+    _iterating.add(items)
     try:
         while taken := wait(take()):
             yield taken[0]
     finally:
-        if _loop().is_running():
+        _close(items)
+
+
+def _close(items: AsyncGenerator[Any]) -> None:
+    if items in _iterating:
+        _iterating.remove(items)
+        # The collector may come upon an abandoned stream in any thread, and another may still be reading it.
+        if threading.current_thread().name != _THREAD and not items.ag_running:  # type: ignore[attr-defined]
             wait(items.aclose())

@@ -1,48 +1,27 @@
 """The client: hand work to the fleet, and see what becomes of it."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Iterable, Mapping
-from typing import Any, TypedDict, Unpack
+from collections.abc import AsyncGenerator
+from typing import Any, Unpack
 
-from trouper.actors.agent import facts
-from trouper.actors.agent.calls import Decision
+from trouper.actors.agent.calls import Verdict
 from trouper.actors.agent.spec import AgentSpec
 from trouper.actors.agent.state import SessionState
-from trouper.actors.agent.task import DECIDE, Attachable, Task
 from trouper.actors.custom.actor import Actor, mail_for, name_of
 from trouper.actors.kernel.behavior import Fact
-from trouper.bus.address import Address, new_id
+from trouper.bus.address import Address
 from trouper.bus.bus import Bus
 from trouper.bus.events import Event
-from trouper.bus.mail import DeadLetter, Letter, Mail
+from trouper.bus.lanes import TASK
+from trouper.bus.mail import DeadLetter, Letter
 from trouper.bus.roster import WorkerInfo
-from trouper.bus.subjects import CONTROL, TASK
-from trouper.errors import Conflict, NotFound, UsageError
-from trouper.loops import within
+from trouper.errors import UsageError
 from trouper.providers.messages import Message
-from trouper.runtime import asking, submitting, summary, tapping
+from trouper.runtime import asking, deciding, summary, tapping
 from trouper.runtime.patience import patience
 from trouper.runtime.run import Run, no_worker
+from trouper.runtime.submitting import Submission, Submitter, TaskOptions
 from trouper.runtime.summary import Approval, RunInfo, Status
-
-_DECISION_WAIT = 5
-
-
-class TaskOptions(TypedDict, total=False):
-    """What every way of starting a run takes."""
-
-    session: str | None
-    id: str | None
-    user: str | None
-    labels: Mapping[str, str] | None
-    context: object
-    attachments: Iterable[Attachable]
-
-
-def submission(
-    name: str, input: object, *, session: str | None = None, id: str | None = None, **details: Any
-) -> submitting.Submission:
-    return submitting.Submission.of(name, Task.of(input, **details), session, id)
 
 
 class Client:
@@ -50,6 +29,7 @@ class Client:
 
     def __init__(self, bus: Bus) -> None:
         self._bus = bus
+        self._submitter = Submitter(bus)
 
     async def submit(self, agent: str | AgentSpec, input: object, **options: Unpack[TaskOptions]) -> Run:
         """Queue a task. Once this returns, the task is kept, whether or not a worker is running.
@@ -57,7 +37,7 @@ class Client:
         The same `id` again gives the same run. With other input or another user it raises `Conflict`.
         """
         name = agent.name if isinstance(agent, AgentSpec) else agent
-        return await submitting.submit(self._bus, submission(name, input, **options))
+        return await self._submitter.submit(Submission.of(name, input, **options))
 
     def run(self, id: str) -> Run:
         """A handle on the run that has this `run.id`."""
@@ -72,6 +52,8 @@ class Client:
         limit: int | None = 50,
     ) -> list[RunInfo]:
         """Newest first."""
+        if status not in (None, *summary.STATUSES):
+            raise UsageError(f"{status!r} is not a status. Choose from: {', '.join(summary.STATUSES)}.")
         async with patience(self._bus):
             return await summary.newest(self._bus, tapping.pattern(name, session), status, limit)
 
@@ -109,37 +91,11 @@ class Client:
 
     async def approve(self, id: str) -> None:
         """Raises `Conflict` if someone else decided first. With no worker running, the answer is kept."""
-        await self._decide(Decision(request_id=id, approved=True))
+        await deciding.decide(self._bus, Verdict(request_id=id, approved=True))
 
     async def deny(self, id: str, reason: str | None = None) -> None:
         """The model is told the reason."""
-        await self._decide(Decision(request_id=id, approved=False, reason=reason))
-
-    async def _decide(self, decision: Decision) -> None:
-        id, mail = decision.request_id, Mail(DECIDE, new_id(), decision.model_dump())
-        try:
-            run = self.run(id.rpartition("/")[0])
-        except UsageError:
-            raise NotFound(f"There is no approval request {id}. `trouper approvals list` shows them.") from None
-        asked = [each for each in await run.events() if each.data.get("request_id") == id]
-        if not asked:
-            raise NotFound(f"There is no approval request {id}. `trouper approvals list` shows them.")
-        settled = Conflict(f"The request {id} has already been settled.")
-        if id not in (each.id for each in (await run.info()).approvals.values()):
-            raise settled
-        async with patience(self._bus):
-            await self._bus.mailboxes.post(Letter(run.address, CONTROL, mail))
-
-        async def see_who_won() -> None:
-            async for event in run.stream(asked[0].cursor):
-                if event.type == facts.ApprovalGiven.type and event.data["request_id"] == id:
-                    if event.data["decision_id"] == mail.id:
-                        return
-                    break
-            raise settled
-
-        if await self._bus.roster.is_hosted(run.address.name):
-            await within(_DECISION_WAIT, see_who_won())
+        await deciding.decide(self._bus, Verdict(request_id=id, approved=False, reason=reason))
 
     async def tell(self, actor: type[Actor] | str, key: str, message: object, *, id: str | None = None) -> None:
         """Send an actor a message. Once this returns, it is kept. One with an `id` seen before is dropped."""

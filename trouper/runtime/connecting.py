@@ -3,14 +3,15 @@
 from collections.abc import AsyncGenerator, Callable, Coroutine, Generator
 from contextlib import AsyncExitStack
 from functools import wraps
-from typing import Any, Concatenate, ParamSpec, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar, Unpack
 
 from trouper.actors.agent.spec import AgentSpec
 from trouper.runtime import background
 from trouper.runtime.broker import open_bus
-from trouper.runtime.client import Client, TaskOptions
+from trouper.runtime.client import Client
 from trouper.runtime.run import Run
 from trouper.runtime.settings import Settings
+from trouper.runtime.submitting import TaskOptions
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -81,6 +82,8 @@ class SyncClient(_Blocking):
 
 
 class Connecting:
+    """Use it in `async with` or `with`, which gives the client."""
+
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._stack = AsyncExitStack()
@@ -96,6 +99,11 @@ class Connecting:
 
     def __exit__(self, *_: object) -> None:
         background.wait(self.__aexit__())
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            raise AttributeError(f"To call {name}, write `with trouper.connect() as client:`, or `async with`.")
 
 
 def connect(url: str | None = None, *, token: str | None = None, namespace: str | None = None) -> Connecting:

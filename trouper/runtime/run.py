@@ -11,8 +11,8 @@ from trouper.actors.runs import Result
 from trouper.bus.address import Address, given_id
 from trouper.bus.bus import Bus
 from trouper.bus.events import Event, Feed, split_cursor
+from trouper.bus.lanes import CONTROL
 from trouper.bus.mail import Letter, Mail
-from trouper.bus.subjects import CONTROL
 from trouper.errors import NotFound
 from trouper.runtime import summary
 from trouper.runtime.patience import patience

@@ -3,8 +3,9 @@
 import asyncio
 import logging
 import os
-from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import aclosing, asynccontextmanager
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from contextlib import aclosing, asynccontextmanager, suppress
+from typing import Any, NamedTuple
 
 from trouper.actors.agent.session import Session
 from trouper.actors.agent.spec import AgentSpec
@@ -12,52 +13,52 @@ from trouper.actors.agent.state import Phase
 from trouper.actors.kernel.host import Host
 from trouper.actors.kernel.visit import Visit
 from trouper.actors.runs import Result, RunFailed, RunWaiting
-from trouper.actors.tools.toolset import Execution
 from trouper.bus.address import Address, given_id
 from trouper.bus.events import Event
 from trouper.bus.mail import Mail
+from trouper.errors import BrokerError
 from trouper.loops import PerLoop, cancel, within
 from trouper.runtime.broker import open_bus
 from trouper.runtime.run import Run, no_worker
 from trouper.runtime.settings import VARIABLES, Settings
-from trouper.runtime.submitting import Submission, is_repeat
+from trouper.runtime.submitting import Submission, Submitter
 
 log = logging.getLogger("trouper")
 _CANCEL_WAIT = 5
 
 
 @asynccontextmanager
-async def _open_host(_: object) -> AsyncIterator[Host]:
+async def _open_host(_: object) -> AsyncIterator[tuple[Host, Submitter]]:
     settings = Settings.load()
     async with open_bus(settings) as bus, Host(bus, settings.timing) as host:
-        yield host
+        yield host, Submitter(bus)
 
 
 _hosts = PerLoop(_open_host)
 
 
-async def _host() -> Host:
+async def _host() -> tuple[Host, Submitter]:
     """Files are read once for each folder and environment, and not for each run."""
     return await _hosts.get((os.getcwd(), *map(os.environ.get, VARIABLES.values())))  # noqa: PTH109
 
 
 async def run(agent: AgentSpec, submission: Submission, deps: object) -> Result:
     agent.model.check()
-    return await _Script(await _host(), agent, submission, deps).run()
+    host, _ = await _host()
+    return await _Script(host, agent, submission, deps).run()
 
 
 async def stream(agent: AgentSpec, submission: Submission, deps: object) -> AsyncGenerator[Event]:
     agent.model.check()
-    host = await _host()
-    handle = Run(host.bus, submission.run_id, await submission.start_cursor(host.bus))
+    host, submitter = await _host()
+    handle = await submitter.handle(submission)
     running: list[asyncio.Task[Result]] = []
+    has_ended = False
 
     def begin() -> None:
         running.append(asyncio.create_task(_Script(host, agent, submission, deps).run()))
         running[0].add_done_callback(lambda _: feed.miss())
 
-    if not submission.is_new:
-        await is_repeat(host.bus, submission)  # A conflict must come before any of the other run's events.
     try:
         async with host.bus.events.feed(submission.address) as feed, aclosing(handle.follow(feed)) as events:
             async for event in events:
@@ -65,8 +66,10 @@ async def stream(agent: AgentSpec, submission: Submission, deps: object) -> Asyn
                     yield event
                 elif not running:
                     begin()  # Only now, with the reader in place, so that no token is missed.
-                elif running[0].done():
+                elif has_ended:
                     break
+                elif has_ended := running[0].done():
+                    feed.miss()  # The last read of the journal may have begun before the last write.
         if not running:
             begin()
         await running[0]
@@ -83,26 +86,25 @@ class _Script:
         self._submission = submission
         self._run_id = submission.run_id
         self._deps = deps
-        self._is_handed_in = False
-        self._outcome: Result | RunWaiting | None = None
+        self._outcome: Result | BaseException | None = None
         self._lookouts: dict[Address, asyncio.Task[None]] = {}
-        self._visits: set[asyncio.Task[None]] = set()
+        self._toolset_visits: set[asyncio.Task[None]] = set()
         self._missed: set[str] = set()
+        is_new = submission.is_new and submission.address.session is None
+        self._visit = Visit(host, agent, submission.address, deps, self, is_new=is_new)
 
     async def run(self) -> Result:
-        address = self._submission.address
-        is_new = self._submission.is_new and address.session is None
-        visit = Visit(self._host, self._agent, address, self._deps, self, is_new=is_new)
-        visiting = asyncio.create_task(self._host.host(visit))
+        visiting = self._host.visit(self._visit)
         try:
             await asyncio.shield(visiting)
-            await asyncio.gather(*self._visits)
+            await asyncio.gather(*self._toolset_visits)
         except asyncio.CancelledError:
-            if self._is_handed_in and not visiting.done():
-                await within(_CANCEL_WAIT, self._cancel(visiting))
+            if self._visit.has_delivered and not isinstance(self._outcome, Result):
+                await self._cancel(visiting)
             raise
         finally:
-            await cancel([visiting, *self._lookouts.values(), *self._visits])
+            self._visit.leave()  # It may be finishing another run's call, and does so without this caller.
+            await cancel(self._lookouts.values())
         if not isinstance(self._outcome, Result):
             raise self._outcome or AssertionError("the visit ended before its errand")
         if self._outcome.status != "completed":
@@ -110,17 +112,31 @@ class _Script:
         return self._outcome
 
     async def _cancel(self, visiting: asyncio.Task[None]) -> None:
-        await Run(self._host.bus, self._run_id, "").cancel()
-        await asyncio.wait([visiting, *self._visits])
+        async def on_this_host() -> None:
+            await Run(self._host.bus, self._run_id, "").cancel()
+            await asyncio.wait([visiting, *self._toolset_visits])
+
+        async def on_a_new_host() -> None:
+            async with _open_host(None) as (host, _):
+                await Run(host.bus, self._run_id, "").cancel()
+                await host.visit(Visit(host, self._agent, self._submission.address, self._deps, _Until(self.is_over)))
+
+        # A loop that is ending cancels every task at once, the visit's and the connection's among them.
+        if not visiting.cancelling():
+            with suppress(asyncio.CancelledError):
+                await within(_CANCEL_WAIT, on_this_host())
+        if visiting.cancelling():
+            with suppress(BrokerError):
+                await within(_CANCEL_WAIT, on_a_new_host())
 
     def mail(self, session: Session) -> Mail | None:
-        if self._run_id not in session.state.runs and self._waiting(session):
-            return None  # To queue it would repeat it each time that the script is tried.
-        self._is_handed_in = True
-        return self._submission.mail
+        """A new task waits outside until the session is free: queued, it would be repeated if the script failed."""
+        state = session.state
+        is_settled = self._run_id in state.claims.fingerprints or not state.claims.admits(self._submission.task.user)
+        return self._submission.mail if is_settled or not (state.turn or state.queue) else None
 
     def is_over(self, session: Session) -> bool:
-        return bool(session.state.result_of(self._run_id) or self._waiting(session))
+        return bool(session.state.results.get(self._run_id) or self._waiting(session))
 
     def _waiting(self, session: Session) -> RunWaiting | None:
         turn = session.state.turn
@@ -136,11 +152,11 @@ class _Script:
         )
 
     def watch(self, session: Session) -> None:
-        self._outcome = session.state.result_of(self._run_id) or self._waiting(session)
+        self._outcome = session.state.results.get(self._run_id) or self._waiting(session) or self._outcome
         awaited = session.state.turn.executors() if session.state.turn else []
         for address in self._lookouts.keys() - awaited:
             self._lookouts.pop(address).cancel()
-        for address in awaited:
+        for address in awaited if not self._visit.has_left else ():
             if address not in self._lookouts:
                 self._lookouts[address] = asyncio.create_task(self._look_out(address))
 
@@ -150,19 +166,31 @@ class _Script:
         while await bus.roster.is_hosted(address.name):  # noqa: ASYNC110
             await asyncio.sleep(1)
         if toolset := self._agent.toolsets.get(address.name):
-            visit = Visit(self._host, toolset, address, self._deps, _UntilAnswered())
-            self._visits.add(asyncio.create_task(self._host.host(visit)))
+            errand = _Until(lambda execution: execution.is_answered)
+            visiting = self._host.visit(Visit(self._host, toolset, address, self._deps, errand))
+            visiting.add_done_callback(self._on_toolset_visit_end)
+            self._toolset_visits.add(visiting)
         elif address.name not in self._missed:
             self._missed.add(address.name)
             log.warning("%s", await no_worker(bus, address.name))
 
+    def _on_toolset_visit_end(self, visiting: asyncio.Task[None]) -> None:
+        self._toolset_visits.remove(visiting)
+        if not visiting.cancelled() and visiting.exception():  # Its answer will not come.
+            self._outcome = visiting.exception()
+            self._visit.leave()
 
-class _UntilAnswered:
-    def mail(self, execution: Execution) -> None:
+
+class _Until(NamedTuple):
+    """The errand of stepping an actor that already has its mail."""
+
+    is_done: Callable[[Any], bool]
+
+    def mail(self, behavior: Any) -> None:
         return None
 
-    def is_over(self, execution: Execution) -> bool:
-        return execution.is_answered
+    def is_over(self, behavior: Any) -> bool:
+        return self.is_done(behavior)
 
-    def watch(self, execution: Execution) -> None:
+    def watch(self, behavior: Any) -> None:
         pass

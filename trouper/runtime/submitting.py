@@ -1,91 +1,141 @@
 """Putting a task in the queue, once."""
 
-from contextlib import aclosing
-from typing import NamedTuple
+import asyncio
+from collections.abc import Iterable, Mapping
+from contextlib import aclosing, suppress
+from typing import Any, NamedTuple, TypedDict
 
+from cachetools import LRUCache
 from pydantic import ValidationError
 
-from trouper.actors.agent import facts
-from trouper.actors.agent.task import Task, id_is_taken, session_is_taken
+from trouper.actors.agent.task import Attachable, Claims, Task
 from trouper.bus.address import Address, new_id
 from trouper.bus.bus import Bus
 from trouper.bus.events import cursor_past
+from trouper.bus.lanes import TASK
 from trouper.bus.mail import Letter, Mail
-from trouper.bus.subjects import TASK
+from trouper.errors import UsageError
 from trouper.runtime.patience import patience
 from trouper.runtime.run import Run
 from trouper.values import digest
 
-_ACCEPTED = (facts.RunQueued.type, facts.RunStarted.type)
+_SESSIONS_REMEMBERED = 1000
+
+
+class TaskOptions(TypedDict, total=False):
+    """What every way of starting a run takes."""
+
+    session: str | None
+    id: str | None
+    user: str | None
+    labels: Mapping[str, str] | None
+    context: object
+    attachments: Iterable[Attachable]
 
 
 class Submission(NamedTuple):
     address: Address
     id: str
+    run_id: str
     task: Task
     is_new: bool  # The id was made just now, so there can be no such run yet.
 
     @classmethod
-    def of(cls, name: str, task: Task, session: str | None, id: str | None) -> "Submission":
+    def of(
+        cls, name: str, input: object, *, session: str | None = None, id: str | None = None, **details: Any
+    ) -> "Submission":
+        if unknown := details.keys() - TaskOptions.__annotations__:
+            raise UsageError(f"A run has no option {min(unknown)!r}. It has: {', '.join(TaskOptions.__annotations__)}.")
         chosen = new_id() if id is None else id
         address = Address.solo(name, chosen) if session is None else Address.of(name, session)
-        address.run_id(chosen)
-        return cls(address, chosen, task, id is None)
-
-    @property
-    def run_id(self) -> str:
-        return self.address.run_id(self.id)
+        return cls(address, chosen, address.run_id(chosen), Task.of(input, **details), id is None)
 
     @property
     def mail(self) -> Mail:
         return Mail(TASK, self.id, self.task.model_dump())
 
-    async def start_cursor(self, bus: Bus) -> str:
-        """A cursor from which to read the run without reading its whole session."""
-        if self.is_new and self.address.session is not None:
-            return cursor_past((await bus.journal.head(self.address)).seq)
-        return ""
 
+class _Reading:
+    """What has been read of one actor's tasks. Each look goes on from where the last one stopped."""
 
-async def submit(bus: Bus, submission: Submission) -> Run:
-    """The actor has the last word on repeats and conflicts. Looking first lets the caller hear at once."""
-    address, id, _, is_new = submission
-    async with patience(bus, f"The task may be stored: submit it again with id={id!r}, which is safe."):
-        start = await submission.start_cursor(bus)
-        if (is_new and address.session is None) or not await is_repeat(bus, submission):
-            stored = await bus.mailboxes.post(Letter(address, TASK, submission.mail), digest(submission.run_id))
-            if not stored and not is_new:
-                await is_repeat(bus, submission)  # Another came first, by a moment.
-    return Run(bus, submission.run_id, start)
+    def __init__(self, bus: Bus, address: Address) -> None:
+        self.turn = asyncio.Lock()
+        self._bus = bus
+        self._address = address
+        self._journaled, self._queued = Claims(), Claims()
+        self._starts: dict[str, int] = {}  # The entry before each run's first.
+        self._journal_seq = self._queue_seq = 0
 
+    async def look(self, submission: Submission) -> tuple[bool, str]:
+        """Whether the run exists, and a cursor before its first event. Raises `Conflict`."""
+        _, _, run_id, task, is_new = submission
+        # The queue first: a task leaves it only once the journal has it. A new id needs only the session's user.
+        if not (is_new and self._journaled.is_opened):
+            await self._read_queue(until_opened=is_new)
+            await self._read_journal(until_opened=is_new)
+        self._journaled.check(run_id, task)
+        if run_id not in self._starts:
+            self._queued.check(run_id, task, with_user=not self._journaled.is_opened)
+        if is_new:
+            return False, cursor_past((await self._bus.journal.head(self._address)).seq)
+        exists = run_id in self._journaled.fingerprints or run_id in self._queued.fingerprints
+        return exists, cursor_past(self._starts.get(run_id, self._journal_seq))
 
-async def is_repeat(bus: Bus, submission: Submission) -> bool:
-    """Raises `Conflict` if the id or the session is someone else's."""
-    address, id, task, is_new = submission
-    # The queue first: a task leaves it only once the journal has it.
-    queued: list[tuple[str, str | None, str]] = []
-    async with aclosing(bus.mailboxes.queued(address)) as tasks:
-        async for stored in tasks:
-            mail, _ = await bus.mailboxes.open(stored)
-            try:
-                other = Task.model_validate(mail.body)
-            except ValidationError:
-                continue
-            queued.append((address.run_id(mail.id), other.user, other.fingerprint))
-            if is_new or mail.id == id:
+    async def _read_queue(self, *, until_opened: bool) -> None:
+        async for stored in self._bus.mailboxes.queued(self._address, self._queue_seq):
+            mail, _ = await self._bus.mailboxes.open(stored)
+            with suppress(ValidationError):
+                task = Task.model_validate(mail.body)
+                self._queued.add(self._address.run_id(mail.id), task.fingerprint)
+                self._queued.open(task.user)
+            self._queue_seq = stored.seq
+            if until_opened and self._queued.is_opened:
                 break
-    journaled = []
-    async with aclosing(bus.events.stored(address)) as events:
-        async for event in events:
-            if event.type in _ACCEPTED:
-                journaled.append((event.run_id or "", event.data["user"], event.data["fingerprint"]))
-                if is_new or event.run_id == submission.run_id:
+
+    async def _read_journal(self, *, until_opened: bool) -> None:
+        async with aclosing(self._bus.journal.read(self._address, self._journal_seq)) as entries:
+            async for committed in entries:
+                for _, run_id, data in committed.entry.records:
+                    if run_id and "fingerprint" in data:
+                        self._starts.setdefault(run_id, self._journal_seq)
+                        self._journaled.add(run_id, data["fingerprint"])
+                        if "user" in data:
+                            self._journaled.open(data["user"])
+                self._journal_seq = committed.seq
+                if until_opened and self._journaled.is_opened:
                     break
 
-    earlier = journaled + queued
-    same_id = next((fingerprint for run_id, _, fingerprint in earlier if run_id == submission.run_id), None)
-    if same_id not in (None, task.fingerprint):
-        raise id_is_taken(submission.run_id)
-    if earlier and earlier[0][1] != task.user:
-        raise session_is_taken(address.session)
-    return same_id is not None
+
+class Submitter:
+    """The actor has the last word on repeats and conflicts. Looking first lets the caller hear at once."""
+
+    def __init__(self, bus: Bus) -> None:
+        self._bus = bus
+        self._readings: LRUCache[Address, _Reading] = LRUCache(_SESSIONS_REMEMBERED)
+
+    async def submit(self, submission: Submission) -> Run:
+        address, id, run_id, _, is_new = submission
+        reading = self._reading(address)
+        advice = f"The task may be stored: submit it again with id={id!r}, which is safe."
+        async with patience(self._bus, advice), reading.turn:
+            exists, start = await self._look(reading, submission)
+            letter = Letter(address, TASK, submission.mail)
+            if not exists and not await self._bus.mailboxes.post(letter, digest(run_id)) and not is_new:
+                await reading.look(submission)  # Another came first, by a moment.
+        return Run(self._bus, run_id, start)
+
+    async def handle(self, submission: Submission) -> Run:
+        """For reading a run that the caller will host. Raises `Conflict` before any of another's is shown."""
+        reading = self._reading(submission.address)
+        async with reading.turn:
+            _, start = await self._look(reading, submission)
+        return Run(self._bus, submission.run_id, start)
+
+    def _reading(self, address: Address) -> _Reading:
+        reading = _Reading(self._bus, address)
+        return reading if address.session is None else self._readings.setdefault(address, reading)
+
+    async def _look(self, reading: _Reading, submission: Submission) -> tuple[bool, str]:
+        if submission.is_new and submission.address.session is None:
+            return False, ""
+        return await reading.look(submission)

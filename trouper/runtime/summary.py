@@ -2,19 +2,20 @@
 
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, get_args
 
 from trouper.actors.agent import facts
 from trouper.actors.runs import Errored, FinalStatus, Finished, Result
 from trouper.bus.address import Address
 from trouper.bus.bus import Bus
 from trouper.bus.events import Event, events_in
+from trouper.bus.lanes import TASK
 from trouper.bus.mail import Position
 from trouper.bus.streams import Stored
-from trouper.bus.subjects import TASK
 from trouper.providers.messages import Usage
 
-Status: TypeAlias = Literal["queued", "running", "waiting"] | FinalStatus
+Status: TypeAlias = Literal["queued", "running", "waiting", FinalStatus]
+STATUSES: tuple[str, ...] = get_args(Status)
 ENDINGS = (Finished.type, Errored.type)
 _OPENINGS = (facts.RunQueued.type, facts.RunStarted.type)
 

@@ -1,16 +1,19 @@
 """Reading the whole namespace's events, from a time or a cursor onwards."""
 
+import logging
 import re
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from datetime import datetime, timedelta
 from fnmatch import translate
 
+from trouper.actors.kernel.behavior import fact_types
 from trouper.bus.address import Address, check_name, encode
 from trouper.bus.bus import Bus
 from trouper.bus.events import Event, events_in, resume_at
 from trouper.errors import UsageError
 
+log = logging.getLogger("trouper")
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 _SPAN = re.compile(r"(\d+(?:\.\d+)?)\s*([smhdw])\s*")
 _DAWN, _DUSK = map(datetime.fromisoformat, ("2000-01-01T00:00Z", "2200-01-01T00:00Z"))  # The broker's clock wraps.
@@ -20,8 +23,8 @@ Since = str | timedelta | datetime
 def moment(since: Since) -> datetime:
     """From a span such as `90s`, `10m` or `1h30m`, or an ISO 8601 time."""
     now = datetime.now().astimezone()
-    if isinstance(since, str):
-        text = since.strip()
+    if not isinstance(since, timedelta | datetime):
+        text = str(since).strip()
         try:
             if text and not _SPAN.sub("", text.lower()):
                 seconds = sum(float(count) * _UNITS[unit] for count, unit in _SPAN.findall(text.lower()))
@@ -48,6 +51,8 @@ async def tap(
     else:
         start = await bus.journal.end() if follow else 0
     matches = re.compile(translate(glob)).match
+    if not any(map(matches, fact_types())):
+        log.warning("No type of event matches %r. Try a glob such as 'tool.call.*' or '*.error'.", glob)
     async with aclosing(bus.journal.replay(of, start, follow=follow)) as entries:
         async for committed in entries:
             for event in events_in(committed, after or ""):

@@ -16,12 +16,14 @@ from trouper.actors.custom.behavior import ActorKind
 from trouper.actors.kernel.behavior import Kind
 from trouper.actors.kernel.host import Host
 from trouper.actors.kernel.intake import Intake
+from trouper.actors.tools.executor import wait_for_unstoppable
 from trouper.actors.tools.toolset import Toolset
 from trouper.bus.roster import WorkerInfo
 from trouper.errors import UsageError
 from trouper.loops import cancel, within
 from trouper.runtime.broker import open_bus
 from trouper.runtime.settings import Settings
+from trouper.values import accepts
 
 log = logging.getLogger("trouper")
 Hostable: TypeAlias = AgentSpec | Toolset | type[Actor]
@@ -56,13 +58,15 @@ class Worker:
         namespace: str | None = None,
     ) -> None:
         self.kinds: dict[str, Kind] = {}
-        for thing in dict.fromkeys(hosted):
+        for thing in {id(each): each for each in hosted}.values():
             if (kind := kind_of(thing)) is None:
                 raise UsageError(f"A worker hosts agents, toolsets and Actor classes, not {thing!r:.80}.")
             if self.kinds.setdefault(kind.name, kind) is not kind:
                 raise UsageError(f"Two things are named {kind.name!r}. Names are addresses: rename one.")
         if not self.kinds:
             raise UsageError("A worker needs something to host: an agent, a toolset or an Actor class.")
+        if lifespan is not None and not accepts(lifespan, 0):
+            raise UsageError("`lifespan` must be a function of no arguments that makes an async context manager.")
         self._lifespan = asynccontextmanager(lifespan) if inspect.isasyncgenfunction(lifespan) else lifespan
         self._settings = Settings.load(
             url=url, token=token, namespace=namespace, concurrency=concurrency, drain_timeout=drain_timeout
@@ -94,8 +98,12 @@ class Worker:
     async def __aexit__(self, *_: object) -> None:
         async with self._stack:
             await cancel(self._intakes)
-            if not await within(self._settings.drain_timeout, self._host.drain()):
-                log.warning("The drain timed out. %d actors are left to other workers.", len(self._host.active))
+            if not await within(self._settings.drain_timeout, self._drain()):
+                log.warning("The drain timed out. Calls that are still in flight are abandoned.")
+
+    async def _drain(self) -> None:
+        await self._host.drain()
+        await wait_for_unstoppable()
 
     def _describe(self) -> WorkerInfo:
         return WorkerInfo(

@@ -21,7 +21,7 @@ MAX_ATTEMPTS = 10  # A tool that kills its worker every time must not do so for 
 _UNKNOWN = "The worker was lost while this call ran, so its outcome is unknown: it may or may not have taken effect."
 
 
-class Decision(BaseModel, frozen=True):
+class Verdict(BaseModel, frozen=True):
     request_id: str
     approved: bool
     reason: str | None = None
@@ -43,7 +43,7 @@ class Calls:
         return tools
 
     def name_clash(self) -> str | None:
-        seen = self._agent.known_tools.keys() | ()
+        seen = set(self._agent.known_tools)
         for name in self._agent.remotes:
             listed = self._state.remote_tools[name].keys()
             if clash := seen & listed:
@@ -97,18 +97,18 @@ class Calls:
             if running.toolset == name and running.executor(name) == answer.sender:
                 yield from self._settle(turn, running, answer.outcome)
 
-    def on_decision(self, turn: Turn, decision: Decision, decision_id: str) -> Decisions:
+    def on_verdict(self, turn: Turn, verdict: Verdict, decision_id: str) -> Decisions:
         for asking in turn.calls_in(Phase.ASKING):
-            if asking.question and asking.question.request_id == decision.request_id:
+            if asking.question and asking.question.request_id == verdict.request_id:
                 id, name = asking.call.id, asking.call.name
-                yield facts.ApprovalGiven(run_id=turn.id, id=id, tool=name, decision_id=decision_id, **vars(decision))
-                if not decision.approved:
+                yield facts.ApprovalGiven(run_id=turn.id, id=id, tool=name, decision_id=decision_id, **vars(verdict))
+                if not verdict.approved:
                     denied = (
                         f"{_UNKNOWN} A person chose not to repeat it."
                         if asking.attempts
                         else "A person denied this call."
                     )
-                    yield self._failed(turn, asking, f"{denied} {decision.reason or ''}".strip())
+                    yield self._failed(turn, asking, f"{denied} {verdict.reason or ''}".strip())
 
     def recover(self, turn: Turn) -> Decisions:
         for running in turn.calls_in(Phase.RUNNING):

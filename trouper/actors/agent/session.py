@@ -8,17 +8,17 @@ from typing import TYPE_CHECKING, Any, Literal
 from pydantic import ValidationError
 
 from trouper.actors.agent import facts
-from trouper.actors.agent.asking import Asking
-from trouper.actors.agent.calls import Calls, Decision
+from trouper.actors.agent.calls import Calls, Verdict
+from trouper.actors.agent.model_call import ModelCall
 from trouper.actors.agent.state import Phase, SessionState, Turn
-from trouper.actors.agent.task import CANCEL, DECIDE, Task, id_is_taken, session_is_taken
+from trouper.actors.agent.task import CANCEL, DECIDE, Task
 from trouper.actors.kernel.behavior import Behavior, Decisions, Fact, Interrupt, Refuse, Start
 from trouper.actors.runs import Errored, FinalStatus, Finished, refuse
 from trouper.actors.tools import toolset
 from trouper.actors.tools.executor import STOP_WAIT
 from trouper.bus.address import Address
+from trouper.bus.lanes import TASK
 from trouper.bus.mail import Mail, Reply
-from trouper.bus.subjects import TASK
 from trouper.errors import Conflict, ModelError, UsageError, explain
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ class Session(Behavior):
         self._deps = deps
         self.state = SessionState(agent.limits.result_chars)
         self._calls = Calls(agent, self.state, address, deps)
-        self._asking: Asking | None = None
+        self._model_call: ModelCall | None = None
 
     def apply(self, fact: Fact) -> None:
         self.state.apply(fact)
@@ -48,41 +48,42 @@ class Session(Behavior):
             elif mail.kind == CANCEL:
                 yield from self._on_cancel(self._address.run_id(mail.id), now)
             elif mail.kind not in (DECIDE, toolset.ANSWER):
-                yield Refuse(mail, UsageError(f"{self._agent.name!r} is an agent: submit a task to it."))
+                problem = f"{self._agent.name!r} is an agent, which takes only tasks."
+                yield from toolset.turn_away(self._address, mail, problem)
             elif turn and mail.kind == DECIDE:
-                yield from self._calls.on_decision(turn, Decision.model_validate(mail.body), mail.id)
+                yield from self._calls.on_verdict(turn, Verdict.model_validate(mail.body), mail.id)
             elif turn:
-                yield from self._calls.on_answer(turn, toolset.Answer.model_validate(mail.body))
+                yield from self._on_answer(turn, toolset.Answer.model_validate(mail.body), now)
         except ValidationError as error:
             yield Refuse(mail, UsageError(f"This {mail.kind} message is not valid. {explain(error)}"))
 
     def _on_task(self, mail: Mail, now: float) -> Decisions:
-        address, run_id = self._address, self._address.run_id(mail.id)
-        known = self.state.runs.get(run_id)
+        state, run_id = self.state, self._address.run_id(mail.id)
+        is_repeat = run_id in state.claims.fingerprints
+        fingerprint = "malformed"
         try:
             task = self._task_in(mail)
-            if known and known.fingerprint not in (None, task.fingerprint):
-                raise id_is_taken(run_id)
-            if not self.state.admits(task.user):
-                raise session_is_taken(address.session)
-            input = None if known else self._agent.checked_input(task)
+            fingerprint = task.fingerprint
+            state.claims.check(run_id, task)
+            task = task if is_repeat else self._agent.checked(task)
         except (UsageError, Conflict) as error:
-            yield from [Refuse(mail, error)] if known else refuse(address, mail, error)
+            yield from [Refuse(mail, error)] if is_repeat else refuse(self._address, mail, error, fingerprint)
             return
 
-        if not known:
-            fields = {
-                "run_id": run_id,
-                "input": input,
-                "fingerprint": task.fingerprint,
-                "reply_to": mail.reply_to,
-            }
+        if not is_repeat:
+            fields = {"run_id": run_id, "fingerprint": fingerprint, "reply_to": mail.reply_to}
             accepted = facts.RunQueued.model_validate(vars(task) | fields)
-            yield accepted if self.state.turn or self.state.queue else self._started(accepted, now)
-        elif mail.reply_to and known.result:
-            yield Reply(mail.reply_to, known.result.as_reply())
-        elif mail.reply_to and mail.reply_to not in known.reply_to:
+            yield accepted if state.turn or state.queue else self._started(accepted, now)
+        elif mail.reply_to and run_id in state.results:
+            yield Reply(mail.reply_to, state.results[run_id].as_reply())
+        elif mail.reply_to and mail.reply_to not in state.reply_to[run_id]:
             yield facts.RunJoined(run_id=run_id, reply_to=mail.reply_to)
+
+    def _on_answer(self, turn: Turn, answer: toolset.Answer, now: float) -> Decisions:
+        if answer.sender != turn.lister(answer.sender.name) or answer.outcome.error is None:
+            yield from self._calls.on_answer(turn, answer)
+        elif not turn.stopping:
+            yield from self._stop(turn, "failed", f"remote() needs a toolset. {answer.outcome.error}", now)
 
     def _task_in(self, mail: Mail) -> Task:
         try:
@@ -99,9 +100,9 @@ class Session(Behavior):
         if turn and turn.id == run_id:
             if not turn.stopping:
                 yield from self._stop(turn, "cancelled", None, now)
-        elif self.state.result_of(run_id) is None:
+        elif run_id not in self.state.results:
             # If the task has not come yet, it will find its run over.
-            yield from self._end(run_id, "cancelled", accepted=run_id in self.state.runs)
+            yield from self._end(run_id, "cancelled", accepted=run_id in self.state.queue)
 
     def advance(self, now: float) -> Decisions:
         turn, limits = self.state.turn, self._agent.limits
@@ -129,17 +130,17 @@ class Session(Behavior):
             yield from self._end(turn.id, "failed", error=clash, usage=turn.usage)
         else:
             yield facts.ModelCalled(run_id=turn.id, model=self._agent.model.name, step=turn.steps + 1)
-            self._asking = Asking(self._agent, turn, self._deps)
-            yield Start(_model_call(turn), partial(self._ask, turn, self._asking))
+            self._model_call = ModelCall(self._agent, turn, self._deps)
+            yield Start(_effect_of(turn), partial(self._ask, turn, self._model_call))
 
-    async def _ask(self, turn: Turn, asking: Asking, notify: Callable[[], None]) -> Decisions:
+    async def _ask(self, turn: Turn, call: ModelCall, notify: Callable[[], None]) -> Decisions:
         tools = [spec for spec, _ in self._calls.tools().values()]
-        return self._on_reply(turn, asking, await asking.ask(self.state.messages.copy(), tools, notify))
+        return self._on_reply(turn, call, await call.ask(self.state.messages.copy(), tools, notify))
 
-    def _on_reply(self, turn: Turn, asking: Asking, reply: facts.ModelReplied | ModelError) -> Decisions:
-        if self._asking is not asking:  # The run was stopped in the meantime.
+    def _on_reply(self, turn: Turn, call: ModelCall, reply: facts.ModelReplied | ModelError) -> Decisions:
+        if self._model_call is not call:  # The run was stopped in the meantime.
             return
-        self._asking = None
+        self._model_call = None
         if isinstance(reply, ModelError):
             pause = self._agent.model.pause_after(reply, turn.failures + 1)
             retry_at = None if pause is None else time.time() + pause
@@ -158,16 +159,17 @@ class Session(Behavior):
 
     def _stop(self, turn: Turn, status: Literal["cancelled", "failed"], reason: str | None, now: float) -> Decisions:
         yield facts.RunStopping(run_id=turn.id, status=status, reason=reason, until=now + 3 * STOP_WAIT)
-        if asking := self._asking:
-            self._asking = None
-            yield Interrupt(_model_call(turn))
-            yield facts.ModelFailed(run_id=turn.id, error="The run was stopped.", kept=asking.text)
+        if call := self._model_call:
+            self._model_call = None
+            yield Interrupt(_effect_of(turn))
+            yield facts.ModelFailed(run_id=turn.id, error="The run was stopped.", kept=call.text)
         yield from self._calls.interrupt(turn)
 
     def _end(self, run_id: str, status: FinalStatus, **details: Any) -> Decisions:
         ended = (Errored if status == "failed" else Finished)(run_id=run_id, status=status, **details)
+        subjects = self.state.reply_to.get(run_id, [])
         yield ended
-        for subject in self.state.runs[run_id].reply_to:
+        for subject in subjects:
             yield Reply(subject, ended.result.as_reply())
 
     def recover(self) -> Decisions:
@@ -177,7 +179,7 @@ class Session(Behavior):
             yield from self._calls.recover(turn)
 
     def progress(self) -> Iterable[Fact]:
-        return self._asking.news() if self._asking else ()
+        return self._model_call.news() if self._model_call else ()
 
     def deadline(self) -> float | None:
         if (turn := self.state.turn) is None:
@@ -193,5 +195,5 @@ class Session(Behavior):
         return self._address.session is not None or self.state.turn is not None
 
 
-def _model_call(turn: Turn) -> str:
+def _effect_of(turn: Turn) -> str:
     return f"model call {turn.steps + 1}.{turn.failures} of {turn.id}"

@@ -11,15 +11,16 @@ from trouper.actors.agent.session import Session
 from trouper.actors.agent.state import RESULT_CHARS
 from trouper.actors.agent.task import Task
 from trouper.actors.tools.context import Context
-from trouper.actors.tools.tool import ToolSpec, by_name
+from trouper.actors.tools.tool import ToolSpec, by_name, listed
 from trouper.actors.tools.toolset import Remote, Toolset
 from trouper.bus.address import Address, check_name
 from trouper.errors import UsageError, explain
 from trouper.providers.base import LanguageModel
 from trouper.providers.model import Model
-from trouper.values import adapter, plain, typed
+from trouper.values import accepts, adapter, plain, typed
 
 Instructions: TypeAlias = str | Callable[[Context], str | Awaitable[str]]
+_YEARS = 10**9  # About thirty, in seconds. The broker's timers overflow not far beyond.
 ToolSource: TypeAlias = Callable[..., Any] | Toolset | Remote
 
 
@@ -38,10 +39,11 @@ class Limits:
     """How much of a tool's result the model sees. The journal keeps all of it."""
 
     def __post_init__(self) -> None:
-        for name in self.__slots__:
-            value = getattr(self, name)
-            if not (isinstance(value, int | float) and value > 0) and (name, value) != ("seconds", None):
-                raise UsageError(f"Limits({name}=...) must be a number above zero, not {value!r}.")
+        for name in ("steps", "parallel_tools", "result_chars"):
+            if not (isinstance(value := getattr(self, name), int) and value > 0):
+                raise UsageError(f"Limits({name}=...) must be a whole number above zero, not {value!r}.")
+        if self.seconds is not None and not (isinstance(self.seconds, int | float) and 0 < self.seconds <= _YEARS):
+            raise UsageError(f"Limits(seconds=...) must be None, or above zero and at most {_YEARS:,}.")
 
 
 class AgentSpec:
@@ -59,22 +61,28 @@ class AgentSpec:
         limits: Limits = Limits(),
     ) -> None:
         self.name = check_name(name, "agent name")
+        owner = f"The agent {name!r}"
         self.model = Model(model) if isinstance(model, str) else model
         self.instructions = instructions
-        self.tools = tuple(tools)
+        self.tools = listed(tools, owner)
         self.input = input
         self.context = context
         self.limits = limits
         if not isinstance(self.model, LanguageModel):
             raise UsageError(f"The model of {name!r} must be a name like 'openai:gpt-4o' or a Model.")
+        if not (isinstance(instructions, str) or accepts(instructions, 1)):
+            raise UsageError(f"The instructions of {name!r} must be text, or a function that takes a Context.")
+        if not isinstance(limits, Limits):
+            raise UsageError(f"The limits of {name!r} must be a Limits, such as Limits(steps=200).")
         try:
             adapter(input), adapter(context)
         except (PydanticUserError, TypeError):
             raise UsageError(f"`input` and `context` of {name!r} must be types that pydantic knows.") from None
 
-        owner = f"The agent {name!r}"
         self.functions = by_name((each for each in self.tools if not isinstance(each, Toolset | Remote)), owner)
         self.toolsets = {each.name: each for each in self.tools if isinstance(each, Toolset)}
+        for toolset in self.toolsets.values():
+            toolset.context_types[name] = context
         self.remotes = [each.name for each in self.tools if isinstance(each, Remote)]
         by_name([*self.functions.values(), *(t for s in self.toolsets.values() for t in s.tools.values())], owner)
         if name in (*self.toolsets, *self.remotes):
@@ -95,26 +103,27 @@ class AgentSpec:
     def activate(self, address: Address, deps: object) -> Session:
         return Session(self, address, deps)
 
-    def checked_input(self, task: Task) -> Any:
-        """The task's input as the declared type makes it, once its context has been checked too."""
+    def checked(self, task: Task) -> Task:
+        """The task, with its input and context as their declared types make them."""
         if self.context is not Any:
-            self._check("context", self.context, task.context)
+            task = task.model_copy(update={"context": self._check("context", self.context, task.context)})
         if self.input is not str:
-            return plain(self._check("input", self.input, task.input), "The input")
+            return task.model_copy(update={"input": self._check("input", self.input, task.input)})
         if not isinstance(task.input, str):
             raise UsageError(f"{self.name!r} takes text as input. Send text, or declare Agent(input=TYPE).")
         if not task.input.strip() and not task.attachments:
             raise UsageError(f"The input for {self.name!r} is empty. Send some text.")
-        return task.input
+        return task
 
     def _check(self, what: str, annotation: Any, value: Any) -> Any:
         try:
             try:
-                return typed(annotation, value)
+                valid = typed(annotation, value)
             except ValidationError:
                 if not isinstance(value, str):
                     raise
-                return adapter(annotation).validate_json(value)  # As it comes from a command line.
+                valid = adapter(annotation).validate_json(value)  # As it comes from a command line.
+            return plain(valid, f"The {what}")
         except Exception as error:  # noqa: BLE001 - Validators are the user's code.
             expected = getattr(annotation, "__name__", annotation)
             raise UsageError(f"The {what} for {self.name!r} must be a valid {expected}. {explain(error)}") from None

@@ -7,6 +7,7 @@ from typing import Any
 from pydantic_core import to_json
 
 from trouper.actors.agent import facts
+from trouper.actors.agent.task import Claims
 from trouper.actors.kernel.behavior import Fact
 from trouper.actors.runs import Ended, Result
 from trouper.actors.tools.tool import ToolSpec
@@ -15,6 +16,7 @@ from trouper.providers.messages import AssistantMessage, Message, ToolCall, Tool
 from trouper.values import digest
 
 RESULT_CHARS = 50_000
+_CANCELLED = AssistantMessage("[This request was cancelled.]", interrupted=True)
 
 
 class Phase(Enum):
@@ -73,31 +75,16 @@ class Turn:
         return [each.question for each in self.calls_in(Phase.ASKING) if each.question]
 
 
-@dataclass(slots=True)
-class Known:
-    """What a session remembers of each run, for as long as it exists."""
-
-    fingerprint: str | None = None  # None if the task was never accepted.
-    reply_to: list[str] = field(default_factory=list)
-    result: Result | None = None
-
-
 class SessionState:
     def __init__(self, result_chars: int = RESULT_CHARS) -> None:
         self._result_chars = result_chars
         self.messages: list[Message] = []
-        self.runs: dict[str, Known] = {}
+        self.claims = Claims()
         self.queue: dict[str, facts.RunQueued] = {}
         self.turn: Turn | None = None
+        self.reply_to: dict[str, list[str]] = {}  # For each run that has not ended.
+        self.results: dict[str, Result] = {}
         self.remote_tools: dict[str, dict[str, ToolSpec]] = {}
-        self.user: str | None = None
-        self.is_opened = False
-
-    def admits(self, user: str | None) -> bool:
-        return not self.is_opened or user == self.user
-
-    def result_of(self, run_id: str) -> Result | None:
-        return known.result if (known := self.runs.get(run_id)) else None
 
     def apply(self, fact: Fact) -> None:
         if self.turn and fact.run_id == self.turn.id and self._apply_to_turn(self.turn, fact):
@@ -112,16 +99,27 @@ class SessionState:
                 self.turn = Turn(fact)
                 self.messages.append(UserMessage(as_text(fact.input), fact.attachments))
             case facts.RunJoined():
-                self.runs[fact.run_id].reply_to.append(fact.reply_to)
+                self.reply_to[fact.run_id].append(fact.reply_to)
             case Ended():
-                self.runs.setdefault(fact.run_id, Known()).result = fact.result
+                self.claims.add(fact.run_id, fact.fingerprint)
+                self.results[fact.run_id] = fact.result
                 self.queue.pop(fact.run_id, None)
+                self.reply_to.pop(fact.run_id, None)
                 if self.turn and self.turn.id == fact.run_id:
                     self.turn = None
+                    self._close_turn(fact)
 
     def _accept(self, fact: facts.Accepted) -> None:
-        self.runs[fact.run_id] = Known(fact.fingerprint, [fact.reply_to] if fact.reply_to else [])
-        self.user, self.is_opened = fact.user, True
+        self.claims.add(fact.run_id, fact.fingerprint)
+        self.claims.open(fact.user)
+        self.reply_to[fact.run_id] = [fact.reply_to] if fact.reply_to else []
+
+    def _close_turn(self, ended: Ended) -> None:
+        last = self.messages[-1]
+        if ended.status == "failed" and isinstance(last, UserMessage):
+            self.messages.pop()  # It may be what the provider refused, and would then fail every later turn.
+        elif ended.status == "cancelled" and not isinstance(last, AssistantMessage):
+            self.messages.append(_CANCELLED)  # Or the model would carry the request out in the next turn.
 
     def _apply_to_turn(self, turn: Turn, fact: Fact) -> bool:
         match fact:
@@ -136,7 +134,7 @@ class SessionState:
                     self.messages.append(AssistantMessage(fact.text, fact.tool_calls, fact.thinking, fact.echo))
             case facts.ModelFailed():
                 turn.asking, turn.retry_at = False, fact.retry_at or 0
-                turn.failures += not fact.crashed
+                turn.failures += 0 if fact.crashed else 1
                 if fact.kept:
                     self.messages.append(AssistantMessage(fact.kept, interrupted=True))
             case facts.CallFact():

@@ -8,9 +8,10 @@ from typing import Any, Self, TypeAlias
 from pydantic import Field, ValidationError
 
 from trouper.actors.tools.context import Origin
+from trouper.bus.address import Address
 from trouper.errors import Conflict, UsageError, explain
 from trouper.providers.messages import Attachment
-from trouper.values import check_size, digest, plain
+from trouper.values import check_no_secret, check_size, digest, plain
 
 Attachable: TypeAlias = Attachment | str | PathLike[str]
 CANCEL, DECIDE = "cancel", "decide"
@@ -34,8 +35,10 @@ class Task(Origin, frozen=True, extra="forbid"):
         files = [each if isinstance(each, Attachment) else Attachment.load(each) for each in attachments]
         check_size(sum(each.size for each in files), "The size of the attachments")
         origin = plain({"user": user, "labels": labels or {}, "context": context}, "The context")
+        stored = plain(input, "The input")
+        check_no_secret([input, context], "The input or the context")
         try:
-            return cls(input=plain(input, "The input"), attachments=files, **origin)
+            return cls(input=stored, attachments=files, **origin)
         except ValidationError as error:
             raise UsageError(f"The task is not valid. {explain(error)}") from None
 
@@ -46,9 +49,27 @@ class Task(Origin, frozen=True, extra="forbid"):
         return digest(json.dumps([self.input, files, self.user], sort_keys=True))
 
 
-def id_is_taken(run_id: str) -> Conflict:
-    return Conflict(f"The run {run_id} exists, with other input or another user. Submit this under a new id.")
+class Claims:
+    """Who has a session, and which task has each of its ids."""
 
+    def __init__(self) -> None:
+        self.fingerprints: dict[str, str | None] = {}  # None for a run that was cancelled before its task came.
+        self.is_opened = False
+        self._user: str | None = None
 
-def session_is_taken(session: str | None) -> Conflict:
-    return Conflict(f"The session {session!r} belongs to another user. Use a different session.")
+    def add(self, run_id: str, fingerprint: str | None) -> None:
+        self.fingerprints.setdefault(run_id, fingerprint)
+
+    def open(self, user: str | None) -> None:
+        if not self.is_opened:
+            self.is_opened, self._user = True, user
+
+    def admits(self, user: str | None) -> bool:
+        return not self.is_opened or user == self._user
+
+    def check(self, run_id: str, task: Task, *, with_user: bool = True) -> None:
+        if (fingerprint := self.fingerprints.get(run_id)) and fingerprint != task.fingerprint:
+            raise Conflict(f"The run {run_id} exists, with other input or another user. Submit this under a new id.")
+        if with_user and not self.admits(task.user):
+            session = Address.of_run(run_id).session
+            raise Conflict(f"The session {session!r} belongs to another user. Use a different session.")

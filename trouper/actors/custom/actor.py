@@ -10,10 +10,10 @@ from typing import Any, ClassVar, NamedTuple, TypeVar, get_type_hints
 from pydantic import BaseModel
 
 from trouper.bus.address import Address, check_name, new_id
+from trouper.bus.lanes import TASK
 from trouper.bus.mail import Letter, Mail
-from trouper.bus.subjects import WORK
 from trouper.errors import UsageError
-from trouper.values import plain
+from trouper.values import check_no_secret, plain
 
 F = TypeVar("F", bound=Callable[..., Any])
 MESSAGE = "message"
@@ -48,8 +48,8 @@ class ActorContext:
     letters: list[Letter] = field(default_factory=list, repr=False)
 
     def tell(self, actor: type[Actor] | str, key: str, message: object) -> None:
-        """Send a message once this one's change of state is committed, and only then."""
-        self.letters.append(Letter(Address.of(name_of(actor), key), WORK, mail_for(actor, message)))
+        """Send a message once this one's change of state is committed, and only then. It is not awaited."""
+        self.letters.append(Letter(Address.of(name_of(actor), key), TASK, mail_for(actor, message)))
 
 
 class Handler(NamedTuple):
@@ -94,7 +94,9 @@ def mail_for(actor: type[Actor] | str, message: object, id: str | None = None, r
         raise UsageError(f"A message must be a pydantic model or a dataclass, not {message!r:.60}.")
     if not isinstance(actor, str) and kind.__name__ not in handlers_of(actor):
         raise no_handler(actor, kind.__name__)
-    return Mail(MESSAGE, id or new_id(), {"type": kind.__name__, "value": plain(message, "The message")}, reply_to)
+    value = plain(message, "The message")
+    check_no_secret(message, "The message")
+    return Mail(MESSAGE, id or new_id(), {"type": kind.__name__, "value": value}, reply_to)
 
 
 def _is_message_type(kind: type) -> bool:

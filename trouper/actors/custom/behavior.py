@@ -13,12 +13,12 @@ from pydantic_core import from_json, to_json
 from trouper.actors.custom import patch
 from trouper.actors.custom.actor import MESSAGE, Actor, ActorContext, handlers_of, name_of, no_handler
 from trouper.actors.kernel.behavior import Behavior, Decision, Decisions, Fact, Refuse, Start
-from trouper.actors.runs import refuse
+from trouper.actors.tools.toolset import turn_away
 from trouper.bus.address import Address
 from trouper.bus.mail import Mail, Reply
 from trouper.errors import ActorError, Unreadable, UsageError, explain
 from trouper.loops import is_being_cancelled
-from trouper.values import check_size, digest, plain, typed
+from trouper.values import check_no_secret, check_size, digest, plain, typed
 
 log = logging.getLogger("trouper")
 _MAX_QUEUED = 1024
@@ -94,7 +94,7 @@ class Custom(Behavior):
     def receive(self, mail: Mail, now: float) -> Decisions:
         if mail.kind != MESSAGE:
             problem = f"{self._address.name!r} is an actor, not an agent: use tell or ask."
-            yield from refuse(self._address, mail, UsageError(problem))
+            yield from turn_away(self._address, mail, problem)
         elif mail.id not in self._seen:
             yield Received(id=mail.id, message=mail.body, reply_to=mail.reply_to)
 
@@ -140,6 +140,8 @@ class Custom(Behavior):
 
         dumped = actor.model_dump_json(round_trip=True, warnings=False)
         check_size(len(dumped), "The state")
+        if '"**********"' in dumped:
+            check_no_secret(actor, "The state")
         self._actor.model_validate_json(dumped, by_name=True)  # Never commit a state that cannot be loaded.
         after = from_json(dumped)
         handled = Handled(id=received.id, patch=list(patch.diff(before, after, [])), answer=answer)

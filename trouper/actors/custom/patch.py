@@ -4,13 +4,16 @@ A patch is a list of changes, each an operation, a path and a value. Unlike JSON
 list or a text, which is what growing state mostly does.
 """
 
+import operator
 from collections.abc import Iterator
+from difflib import SequenceMatcher
+from itertools import takewhile
 from typing import Any, Literal, TypeAlias
 
 from pydantic_core import to_json
 
 Path: TypeAlias = list[str | int]
-Change: TypeAlias = tuple[Literal["set", "extend", "drop"], Path, Any]
+Change: TypeAlias = tuple[Literal["set", "extend", "splice", "drop"], Path, Any]
 
 
 def diff(old: Any, new: Any, path: Path) -> Iterator[Change]:
@@ -50,21 +53,25 @@ def _diff_dicts(old: dict[str, Any], new: dict[str, Any], path: Path) -> Iterato
 
 
 def _diff_lists(old: list[Any], new: list[Any], path: Path) -> Iterator[Change]:
-    if not _same(new[: len(old)], old):
-        first = next((at for at, (a, b) in enumerate(zip(old, new, strict=False)) if not _same(a, b)), len(new))
-        if len(new) >= len(old) - 1 and _same(
-            old[first + 1 :], new[first : len(old) - 1]
-        ):  # One was removed, as from a queue.
-            yield "drop", [*path, first], None
-            old = old[:first] + old[first + 1 :]
-        elif len(new) < len(old):
-            yield "set", path, new
-            return
-        else:
-            for at in range(first, len(old)):
-                yield from diff(old[at], new[at], [*path, at])
-    if len(new) > len(old):
+    if _same(new[: len(old)], old):
         yield "extend", path, new[len(old) :]
+        return
+    before, after = list(map(to_json, old)), list(map(to_json, new))
+    # The matcher is slow on long lists, so it gets only what lies between their common ends.
+    head = _common(before, after)
+    tail = _common(before[head:][::-1], after[head:][::-1])
+    matcher = SequenceMatcher(None, before[head : len(old) - tail], after[head : len(new) - tail])
+    for operation, *span in reversed(matcher.get_opcodes()):  # Last first, so that indexes stay true.
+        start, stop, new_start, new_stop = (head + each for each in span)
+        if stop - start != new_stop - new_start:
+            yield "splice", path, [start, stop, new[new_start:new_stop]]
+        elif operation != "equal":
+            for at, item in enumerate(new[new_start:new_stop], start):
+                yield from diff(old[at], item, [*path, at])
+
+
+def _common(one: list[bytes], other: list[bytes]) -> int:
+    return sum(takewhile(bool, map(operator.eq, one, other)))
 
 
 def apply(state: dict[str, Any], patch: list[Change]) -> None:
@@ -76,5 +83,8 @@ def apply(state: dict[str, Any], patch: list[Change]) -> None:
             holder[last] = value
         elif operation == "extend":
             holder[last] += value
+        elif operation == "splice":
+            start, stop, items = value
+            holder[last][start:stop] = items
         else:
             del holder[last]

@@ -12,9 +12,9 @@ from trouper.actors.kernel.suspicion import Suspicion
 from trouper.bus.address import Address
 from trouper.bus.events import cursor_at
 from trouper.bus.journal import Committed, Entry, Fenced
+from trouper.bus.lanes import CONTROL, TASK, WORK
 from trouper.bus.mail import WAKE, Position
 from trouper.bus.roster import Answer, Offer
-from trouper.bus.subjects import CONTROL, TASK, WORK
 from trouper.errors import UsageError
 from trouper.loops import cancel, within
 
@@ -89,6 +89,7 @@ class Activation:
     async def _serve(self, head: Committed) -> None:
         ledger = await self.host.ledger(self.kind, head, self._deps)
         self.owning = True
+        self.inbox.note_fullness(ledger.behavior.is_full())
         draft = Draft(ledger)
         if previous := ledger.head.entry.owner:
             if outbox := ledger.head.entry.outbox:
@@ -118,31 +119,39 @@ class Activation:
                 draft.add(task.result())
             elif not task.cancelling():
                 raise RuntimeError(f"{id} raised CancelledError, though nothing had cancelled it")
+        self.inbox.note_fullness(behavior.is_full())
         if self.inbox.has_mail(ledger.head.entry):
             async for position, stored in self.inbox.read(ledger.head.entry, self._open_lanes(ledger)):
                 draft.take(position)
                 mail, fault = await self.bus.mailboxes.open(stored)
                 if fault:
                     draft.add([Refuse(mail, UsageError(fault))], stored)
-                elif mail.kind != WAKE:
+                elif mail.kind == WAKE:
+                    ledger.timer = None  # It may have come early, by this worker's clock.
+                else:
                     draft.add(behavior.receive(mail, draft.now), stored)
-        self._hand_in(ledger, draft)
-        while self._may_advance(ledger) and draft.add(behavior.advance(draft.now)):
+        while self._advance(ledger, draft):
             pass
+        self.inbox.note_fullness(behavior.is_full())
 
     async def _commit(self, ledger: Ledger, draft: Draft) -> None:
         """The order of these writes is the design. Each comment says what a crash there would do."""
         behavior, mailboxes = ledger.behavior, self.bus.mailboxes
         owned = bool(self._effects or draft.orders or any(draft.outbox)) or self._stays(ledger)
         unfinished = owned or any(True for _ in behavior.advance(draft.now))
-        anchor = (ledger.head.entry.anchor or next(reversed(draft.taken), None)) if unfinished else None
+        anchor = (
+            (ledger.head.entry.anchor or max(draft.taken, key=self.inbox.tickets.__contains__, default=None))
+            if unfinished
+            else None
+        )
         entry = draft.entry(self.host.id, owned=owned, anchor=anchor)
 
         # A crash after either leaves a wake-up for an actor that has no use for it.
         if unfinished and not anchor and not self._guard:
             self._guard = await mailboxes.wake(self.address, draft.now + self.host.timing.lease)
-        if entry and not unfinished and (deadline := behavior.deadline()):
+        if entry and not unfinished and (deadline := behavior.deadline()) and deadline != ledger.timer:
             await mailboxes.wake(self.address, deadline)
+            ledger.timer = deadline
 
         if entry:
             await self._append(ledger, entry)  # Before this, a crash loses nothing: all will be redelivered.
@@ -204,8 +213,8 @@ class Activation:
             return (CONTROL,)
         return (CONTROL, WORK) if ledger.behavior.is_full() else (CONTROL, WORK, TASK)
 
-    def _hand_in(self, ledger: Ledger, draft: Draft) -> None:
-        """Add mail that does not come through the broker."""
+    def _advance(self, ledger: Ledger, draft: Draft) -> bool:
+        return self._may_advance(ledger) and draft.add(ledger.behavior.advance(draft.now))
 
     def _may_advance(self, ledger: Ledger) -> bool:
         return not self.host.draining

@@ -38,6 +38,10 @@ class Fact(BaseModel, frozen=True):
             raise Unreadable(f"A stored {record.type!r} event is not valid: {explain(error)}") from None
 
 
+def fact_types() -> list[str]:
+    return list(_FACTS)
+
+
 class TakenOver(Fact, frozen=True):
     type = "actor.takeover"
     actor: str

@@ -36,6 +36,7 @@ class Host:
         self.active: dict[Address, Activation] = {}
         self._deps = deps
         self._tasks: dict[Activation, asyncio.Task[None]] = {}
+        self._visits: set[asyncio.Task[None]] = set()
         self._slots_held: dict[Activation, int] = {}
         # An actor that has just gone idle is often needed again, and then need not be replayed.
         self._shelf: TTLCache[Address, Ledger] = TTLCache(
@@ -48,7 +49,7 @@ class Host:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await cancel([*self._tasks.values(), self._heart])
+        await cancel([*self._tasks.values(), *self._visits, self._heart])
         await self._offers.close()
 
     def admit(self, kind: Kind, address: Address, ticket: Ticket, stored: Stored) -> None:
@@ -69,8 +70,14 @@ class Host:
         if due != held:
             self.slots.release(held - due)
 
-    async def host(self, activation: Activation) -> None:
-        """Run an activation in the calling task, once no other has its address."""
+    def visit(self, activation: Activation) -> asyncio.Task[None]:
+        """Run a script's activation, once no other has its address."""
+        task = asyncio.create_task(self._host(activation), name=f"trouper-{activation.address}")
+        self._visits.add(task)
+        task.add_done_callback(self._visits.remove)
+        return task
+
+    async def _host(self, activation: Activation) -> None:
         while (other := self.active.get(activation.address)) is not None:
             await other.gone.wait()
         self.active[activation.address] = activation

@@ -5,9 +5,10 @@ from collections.abc import AsyncIterator, Container
 from trouper.bus.address import Address
 from trouper.bus.bus import Bus
 from trouper.bus.journal import Entry
+from trouper.bus.lanes import CONTROL, TASK, WORK, family, is_lone
 from trouper.bus.mail import Position
+from trouper.bus.pull import deliveries
 from trouper.bus.streams import Stored
-from trouper.bus.subjects import CONTROL, TASK, WORK
 from trouper.bus.tickets import Ticket
 
 _BATCH, _BATCH_BYTES = 128, 2**20
@@ -21,6 +22,7 @@ class Inbox:
         self.tickets: dict[Position, Ticket] = {}
         self.unchecked: set[str] = set()  # Lanes to read to their end, with or without a ticket.
         self._in_hand: dict[Position, Stored] = {}
+        self._was_full = False
 
     def add(self, ticket: Ticket, stored: Stored | None = None) -> None:
         self.tickets[ticket.position] = ticket
@@ -30,6 +32,12 @@ class Inbox:
     def forget(self, position: Position) -> Ticket | None:
         self._in_hand.pop(position, None)
         return self.tickets.pop(position, None)
+
+    def note_fullness(self, is_full: bool) -> None:
+        """A full actor's tickets come back ever more seldom, so once it has room it looks for tasks itself."""
+        if self._was_full and not is_full:
+            self.unchecked.add(TASK)
+        self._was_full = is_full
 
     def has_mail(self, entry: Entry) -> bool:
         return bool(self.unchecked) or not all(map(entry.has_taken, self.tickets))
@@ -41,19 +49,20 @@ class Inbox:
         """
         ends = {lane: (self._bus.subjects.lane(lane, self._address), _TO_THE_END) for lane in self.unchecked}
         self.unchecked = set()
-        for position, subject, _ in sorted(self.tickets.values()):
+        for position, subject, ack_subject in sorted(self.tickets.values()):
             if entry.has_taken(position):
                 continue
-            if _family(position.lane) not in lanes:
-                await self.give_back(position, delay=0.25)
+            if family(position.lane) not in lanes:
+                pause = 0.25 * 2 ** min(deliveries(ack_subject), 8) if self._was_full else 0.25
+                await self.give_back(position, pause)
             elif ends.get(position.lane, ("", 0))[1] < position.seq:
                 ends[position.lane] = (subject, position.seq)
 
         count = size = 0
-        for lane in sorted(ends, key=lambda lane: (CONTROL, WORK, TASK).index(_family(lane))):
+        for lane in sorted(ends, key=lambda lane: (CONTROL, WORK, TASK).index(family(lane))):
             subject, end = ends[lane]
-            after = end - 1 if "#" in lane else entry.cursors.get(lane, 0)
-            while after < end and _family(lane) in lanes:
+            after = end - 1 if is_lone(lane) else entry.cursors.get(lane, 0)
+            while after < end and family(lane) in lanes:
                 if count >= _BATCH or size >= _BATCH_BYTES:
                     self.unchecked.update([lane] if end == _TO_THE_END else [])
                     break
@@ -87,7 +96,3 @@ class Inbox:
     async def give_all_back(self, delay: float = 0) -> None:
         while self.tickets:
             await self.give_back(next(iter(self.tickets)), delay)
-
-
-def _family(lane: str) -> str:
-    return TASK if lane.startswith(TASK) else lane

@@ -7,9 +7,9 @@ from contextlib import suppress
 
 from trouper.actors.kernel.behavior import Kind
 from trouper.actors.kernel.host import Host
+from trouper.bus.lanes import CONTROL, TIMER, WORK
 from trouper.bus.mail import Letter, Position
 from trouper.bus.pull import MAX_BATCH, PullBroken, Pulled, Puller
-from trouper.bus.subjects import CONTROL, TIMER, WORK
 from trouper.bus.tickets import Queue, Ticket
 from trouper.errors import TrouperError, explain
 

@@ -32,6 +32,7 @@ class Ledger:
         self.head = blank(address)
         self.cursor = ""  # Of the newest event.
         self.size = 0
+        self.timer: float | None = None  # The deadline for which a timer is known to be set.
 
     async def catch_up(self, journal: Journal, head: Committed) -> None:
         """Fold in the entries up to `head`, and none that may have been written since."""

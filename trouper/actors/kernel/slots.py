@@ -18,9 +18,6 @@ class Slots:
         self.release(0)
         return await granted
 
-    def take(self, count: int) -> None:
-        self.free -= count
-
     def release(self, count: int) -> None:
         self.free += count
         for line in self._waiting:

@@ -8,8 +8,8 @@ from trouper.actors.kernel.behavior import Decisions, Kind, Refuse
 from trouper.actors.kernel.ledger import Draft, Ledger
 from trouper.bus.address import Address
 from trouper.bus.journal import Committed, blank
+from trouper.bus.lanes import CONTROL, WORK
 from trouper.bus.mail import Mail, Position
-from trouper.bus.subjects import CONTROL, WORK
 
 if TYPE_CHECKING:
     from trouper.actors.kernel.host import Host
@@ -43,9 +43,11 @@ class Visit(Activation):
         is_new: bool = False,
     ) -> None:
         super().__init__(host, kind, address, deps)
+        self.has_delivered = False  # The errand's mail may be in the journal.
         self._errand = errand
+        self._pause = 0.01
         self._is_new = is_new
-        self._has_handed_in = self._has_left = False
+        self._has_handed_in = self.has_left = False
         self._refusal: Exception | None = None
         self._unticketed: set[Position] = set()
 
@@ -58,12 +60,17 @@ class Visit(Activation):
         if self._refusal:
             raise self._refusal
 
+    def leave(self) -> None:
+        """Start nothing more, and end once what is in flight is recorded."""
+        self.has_left = True
+        self.stir()
+
     def _ring(self) -> None:
         self.inbox.unchecked |= {CONTROL, WORK}
         self.stir()
 
     def _is_needed(self) -> bool:
-        return not self._has_left
+        return not self.has_left
 
     async def _read_head(self) -> Committed:
         is_new, self._is_new = self._is_new, False
@@ -71,21 +78,23 @@ class Visit(Activation):
         return blank(self.address) if is_new else await super()._read_head()
 
     async def _defer(self) -> None:
-        await asyncio.sleep(0.05)
+        await asyncio.sleep(self._pause)
+        self._pause = min(1.5 * self._pause, 0.5)
 
     async def _serve(self, head: Committed) -> None:
         self._has_handed_in = False
         self._unticketed = {head.entry.anchor} if head.entry.anchor else set()
         await super()._serve(head)
-        self._has_left = True
+        self.has_left = True
 
     def _open_lanes(self, ledger: Ledger) -> tuple[str, ...]:
         return (CONTROL, WORK)
 
-    def _hand_in(self, ledger: Ledger, draft: Draft) -> None:
-        if not self._has_handed_in and (mail := self._errand.mail(ledger.behavior)):
-            self._has_handed_in = True
+    def _advance(self, ledger: Ledger, draft: Draft) -> bool:
+        if not (self._has_handed_in or self.has_left) and (mail := self._errand.mail(ledger.behavior)):
+            self._has_handed_in = self.has_delivered = True
             draft.add(self._unless_refused(ledger.behavior.receive(mail, draft.now)))
+        return super()._advance(ledger, draft)
 
     def _unless_refused(self, decisions: Decisions) -> Decisions:
         """The sender is right here, so it gets an error and there is no dead letter."""
@@ -99,7 +108,7 @@ class Visit(Activation):
         return self._stays(ledger)
 
     def _stays(self, ledger: Ledger) -> bool:
-        return not (self._refusal or self._errand.is_over(ledger.behavior))
+        return not (self.has_left or self._refusal or self._errand.is_over(ledger.behavior))
 
     async def _settle(self, ledger: Ledger, draft: Draft) -> None:
         """There may be no worker to acknowledge what was read without a ticket, so it is deleted here."""

@@ -18,6 +18,7 @@ from trouper.actors.tools.signature import BadArguments
 from trouper.actors.tools.tool import Tool
 from trouper.bus.address import Address
 from trouper.errors import UsageError, explain
+from trouper.loops import is_being_cancelled
 from trouper.values import digest, plain, typed
 
 log = logging.getLogger("trouper")
@@ -50,25 +51,32 @@ def no_such_tool(name: str, known: list[str]) -> Outcome:
 
 async def execute(tool: Tool[..., Any], call: Call, deps: object, context_type: Any = Any) -> Outcome:
     """Never raises. When cancelled, it stops the tool if it can and says how that went."""
-    signature = tool.signature
-    try:
-        context_type = context_type if signature.context_type is Any else signature.context_type
-        context = signature.context_parameter and context_for(call.run_id, call.id, call.origin, deps, context_type)
-        args, kwargs = signature.bind(call.arguments, context)
-    except BadArguments as error:
-        return Outcome(error=f"The arguments for {tool.name} are not valid: {error}")
-    except Exception as error:  # noqa: BLE001 - Validators are the user's code.
-        return Outcome(error=f"{tool.name} could not be called: {explain(error)}")
-
     if tool.cache is None:
-        return await _attempts(tool, partial(tool.function, *args, **kwargs))
-    key = digest(json.dumps([call.origin.user, call.origin.context, call.arguments], sort_keys=True))
+        return await _attempts(tool, call, deps, context_type)
+    key = _cache_key(tool, call, deps)
     outcome: Outcome | None = tool.cache.get(key)
     if outcome is None:
-        outcome = await _attempts(tool, partial(tool.function, *args, **kwargs))
+        outcome = await _attempts(tool, call, deps, context_type)
         if outcome.error is None:
             tool.cache[key] = outcome
     return outcome
+
+
+def _cache_key(tool: Tool[..., Any], call: Call, deps: object) -> str:
+    origin = call.origin
+    parts = [origin.user, origin.context, call.arguments]
+    if tool.signature.context_parameter:  # Its result may depend on who asks, and without a user that is the session.
+        parts += [origin.labels, id(deps), origin.user or Address.of_run(call.run_id).session]
+    return digest(json.dumps(parts, sort_keys=True))
+
+
+def _bind(tool: Tool[..., Any], call: Call, deps: object, context_type: Any) -> Callable[[], Any]:
+    signature, context = tool.signature, None
+    if signature.context_parameter:
+        context_type = context_type if signature.context_type is Any else signature.context_type
+        context = context_for(call.run_id, call.id, call.origin, deps, context_type)
+    args, kwargs = signature.bind(call.arguments, context)
+    return partial(tool.function, *args, **kwargs)
 
 
 def context_for(run_id: str, key: str, origin: Origin, deps: object, context_type: Any) -> Context:
@@ -77,13 +85,19 @@ def context_for(run_id: str, key: str, origin: Origin, deps: object, context_typ
     return Context(run_id, session, origin.user, dict(origin.labels), context, deps, key)
 
 
-async def _attempts(tool: Tool[..., Any], invoke: Callable[[], Any]) -> Outcome:
+async def _attempts(tool: Tool[..., Any], call: Call, deps: object, context_type: Any) -> Outcome:
     for attempt in range(tool.rules.retries + 1):
+        try:
+            invoke = _bind(tool, call, deps, context_type)  # Anew, as an attempt may change its arguments.
+        except BadArguments as error:
+            return Outcome(error=f"The arguments for {tool.name} are not valid: {error}")
+        except Exception as error:  # noqa: BLE001 - Validators are the user's code.
+            return Outcome(error=f"{tool.name} could not be called: {explain(error)}")
         task = asyncio.create_task(_attempt(tool, invoke))
         try:
             await asyncio.wait([task], timeout=tool.rules.timeout)
             if task.done():
-                outcome, may_retry = (Outcome(error="CancelledError"), True) if task.cancelled() else task.result()
+                outcome, may_retry = await task
             else:
                 # A thread cannot be stopped, and to wait for it would be to ignore the timeout.
                 patience = STOP_WAIT if tool.is_async else 0
@@ -102,7 +116,11 @@ async def _attempt(tool: Tool[..., Any], invoke: Callable[[], Any]) -> tuple[Out
     try:
         result = invoke() if tool.is_async else await _in_thread(invoke)
         result = await result if inspect.isawaitable(result) else result
-    except (Exception, SystemExit) as error:
+    except (KeyboardInterrupt, GeneratorExit):
+        raise
+    except BaseException as error:  # The model is told.
+        if isinstance(error, asyncio.CancelledError) and is_being_cancelled():
+            raise
         log.debug("The tool %s failed.", tool.name, exc_info=True)
         return Outcome(error=explain(error)), True
     try:
@@ -122,6 +140,12 @@ async def _stop(tool: Tool[..., Any], task: _Attempt, why: str, patience: float 
     if task.cancelled():
         return Outcome(error=f"{tool.name} {why} and was stopped. It may have done part of its work.")
     return task.result()[0]
+
+
+async def wait_for_unstoppable() -> None:
+    """Until the tools that outlived a cancel or a timeout have ended."""
+    if tasks := [each for each in _unstoppable.copy() if each.get_loop() is asyncio.get_running_loop()]:
+        await asyncio.wait(tasks)
 
 
 def _in_thread(invoke: Callable[[], Any]) -> asyncio.Future[Any]:

@@ -2,12 +2,14 @@
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable
-from typing import Annotated, Any, get_args, get_origin
+from typing import Annotated, Any, ForwardRef, get_args, get_origin
 
 import docstring_parser
 from pydantic import ConfigDict, Field, PydanticUserError, ValidationError, create_model
 from pydantic.json_schema import GenerateJsonSchema
+from typing_extensions import evaluate_forward_ref
 
 from trouper.actors.tools.context import Context
 from trouper.errors import UsageError, explain
@@ -27,10 +29,7 @@ class _Untitled(GenerateJsonSchema):
 
 class Signature:
     def __init__(self, function: Callable[..., Any], name: str, schema: dict[str, Any] | None) -> None:
-        try:
-            parameters = list(inspect.signature(function, eval_str=True).parameters.values())
-        except (NameError, ValueError) as error:
-            raise UsageError(f"Cannot read the type hints of the tool {name!r}: {error}.") from None
+        parameters = [_resolved(each, function, name) for each in inspect.signature(function).parameters.values()]
         doc = docstring_parser.parse(inspect.getdoc(described(function)) or "")
         self.description = "\n\n".join(filter(None, (doc.short_description, doc.long_description)))
         self._positional = [each.name for each in parameters if each.kind is _Parameter.POSITIONAL_ONLY]
@@ -40,8 +39,8 @@ class Signature:
         self.context_type: Any = next(iter(get_args(_context_in(wanted.annotation))), Any) if wanted else Any
 
         # What a partial has bound is the programmer's choice, and not the model's to change.
-        bound = function.keywords if isinstance(function, functools.partial) else {}
-        parameters = [each for each in parameters if each is not wanted and each.name not in bound]
+        self._bound = function.keywords if isinstance(function, functools.partial) else {}
+        parameters = [each for each in parameters if each is not wanted and each.name not in self._bound]
         self._parse, self.schema = _given(name, schema) if schema is not None else _derived(name, parameters)
         if schema is None:
             for each in doc.params:
@@ -51,6 +50,8 @@ class Signature:
     def bind(self, arguments: dict[str, Any] | str, context: object) -> tuple[list[Any], dict[str, Any]]:
         if isinstance(arguments, str):
             raise BadArguments(f"they must be a JSON object, not {arguments[:500]!r}")
+        if taken := arguments.keys() & self._bound:
+            raise BadArguments(f"{min(taken)}: Extra inputs are not permitted")
         values = self._parse(arguments)
         if self.context_parameter:
             values[self.context_parameter] = context
@@ -64,6 +65,23 @@ def described(function: Any) -> Any:
     if inspect.isroutine(function) or inspect.isclass(function) or type(function).__doc__:
         return function
     return function.__call__
+
+
+def _resolved(parameter: _Parameter, function: Any, name: str) -> _Parameter:
+    """Hints are read one by one, since the result's and the context's may exist only for a type checker."""
+    if not isinstance(hint := parameter.annotation, str):
+        return parameter
+    home = inspect.unwrap(described(function))
+    names = getattr(home, "__globals__", None) or vars(sys.modules[home.__module__])
+    try:
+        return parameter.replace(annotation=evaluate_forward_ref(ForwardRef(hint), globals=names))
+    except NameError as error:
+        if hint.startswith("Context["):
+            return parameter.replace(annotation=Context)
+        raise UsageError(
+            f"Cannot read the type of `{parameter.name}` in the tool {name!r}: {error}. "
+            "Define or import it at the top level of the module, outside `if TYPE_CHECKING`."
+        ) from None
 
 
 def _context_in(annotation: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterable
-from functools import cached_property, update_wrapper
+from functools import cached_property, partial, update_wrapper
 from typing import Any, Generic, Literal, ParamSpec, TypedDict, TypeVar, Unpack, overload
 
 from cachetools import TTLCache
@@ -55,11 +55,14 @@ class Tool(Generic[P, R]):
     def __init__(self, function: Callable[P, R], **options: Unpack[Options]) -> None:
         if not callable(function):
             raise UsageError(f"{function!r:.80} is not a tool. Pass a function, a Toolset or remote(NAME).")
+        if inner := _tool_within(function):  # A wrapper must not shed a rule such as `approval`.
+            options = inner._options | options
+        function = _bare(function)
         update_wrapper(self, function, updated=())
         self.function = function
         self.name = options.get("name") or _name_of(function)
         self.is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
-        self._options = options
+        self._options: Options = options
         rules = {key: value for key, value in options.items() if key not in ("name", "description", "schema")}
         try:
             self.rules = _Rules.model_validate(rules)
@@ -102,6 +105,18 @@ class Tool(Generic[P, R]):
             ) from None
 
 
+def _tool_within(function: object) -> Tool[..., Any] | None:
+    while function is not None and not isinstance(function, Tool):
+        function = function.func if isinstance(function, partial) else getattr(function, "__wrapped__", None)
+    return function
+
+
+def _bare(function: Callable[..., Any]) -> Callable[..., Any]:
+    if isinstance(function, partial):
+        return partial(_bare(function.func), *function.args, **function.keywords)
+    return function.function if isinstance(function, Tool) else function
+
+
 def _name_of(function: Callable[..., Any]) -> str:
     name: str = getattr(described(function), "__name__", "__call__")
     return type(function).__name__ if name == "__call__" else name
@@ -128,9 +143,15 @@ def tool(function: Callable[P, R] | None = None, /, **options: Unpack[Options]) 
     return (lambda function: Tool(function, **options)) if function is None else Tool(function, **options)
 
 
+def listed(tools: Iterable[R], owner: str) -> tuple[R, ...]:
+    if isinstance(tools, str) or not isinstance(tools, Iterable):
+        raise UsageError(f"{owner} takes a list of tools, not {tools!r:.60}.")
+    return tuple(tools)
+
+
 def by_name(functions: Iterable[Callable[..., Any]], owner: str) -> dict[str, Tool[..., Any]]:
     tools: dict[str, Tool[..., Any]] = {}
-    for function in functions:
+    for function in listed(functions, owner):
         made = function if isinstance(function, Tool) else Tool(function)
         if tools.setdefault(made.spec.name, made) is not made:
             raise UsageError(f"{owner} has two tools named {made.name!r}. Rename one: tool(function, name=...).")

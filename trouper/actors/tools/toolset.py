@@ -11,8 +11,8 @@ from trouper.actors.runs import refuse
 from trouper.actors.tools.executor import Call, Outcome, execute, no_such_tool
 from trouper.actors.tools.tool import ToolSpec, by_name
 from trouper.bus.address import Address, check_name
+from trouper.bus.lanes import CONTROL, WORK
 from trouper.bus.mail import Letter, Mail
-from trouper.bus.subjects import CONTROL, WORK
 from trouper.errors import UsageError
 
 ANSWER = "toolset.answer"
@@ -37,6 +37,7 @@ class Toolset:
     def __init__(self, name: str, tools: Iterable[Callable[..., Any]]) -> None:
         self.name = check_name(name, "toolset name")
         self.tools = by_name(tools, f"The toolset {name!r}")
+        self.context_types: dict[str, Any] = {}  # As the agents that were given this toolset declare them.
 
     def __repr__(self) -> str:
         return f"Toolset({self.name!r}, {list(self.tools)})"
@@ -72,6 +73,26 @@ def cancel_letter(to: Address, caller: Address) -> Letter:
     return _letter(to, CONTROL, _CANCEL, _Request(caller=caller))
 
 
+def _answer_letter(sender: Address, to: Address, outcome: Outcome, tools: Iterable[ToolSpec] = ()) -> Letter:
+    return Letter(
+        to, WORK, Mail(ANSWER, sender.key, Answer(sender=sender, outcome=outcome, tools=[*tools]).model_dump())
+    )
+
+
+def _request_in(mail: Mail) -> _Request | None:
+    try:
+        return _Request.model_validate(mail.body) if mail.kind in (_CALL, _LIST, _CANCEL) else None
+    except ValidationError:
+        return None
+
+
+def turn_away(address: Address, mail: Mail, problem: str) -> Decisions:
+    """Refuse mail that was meant for another kind of actor. An agent that took this one for a toolset is told."""
+    yield from refuse(address, mail, UsageError(problem))
+    if request := _request_in(mail):
+        yield _answer_letter(address, request.caller, Outcome(error=problem))
+
+
 class Began(Fact, frozen=True):
     type = "toolset.call.before"
     caller: Address
@@ -102,11 +123,9 @@ class Execution(Behavior):
         self.is_answered |= isinstance(fact, Answered)
 
     def receive(self, mail: Mail, now: float) -> Decisions:
-        try:
-            request = _Request.model_validate(mail.body)
-        except ValidationError:
+        if (request := _request_in(mail)) is None:
             problem = f"{self._toolset.name!r} is a toolset, which only agents call. Put it in an agent's tools."
-            yield from refuse(self._address, mail, UsageError(problem))
+            yield from turn_away(self._address, mail, problem)
             return
         if self.is_answered:
             return
@@ -127,7 +146,8 @@ class Execution(Behavior):
             return
 
         async def run(_: object) -> Decisions:
-            return self._answer(caller, await execute(tool, call, self._deps))
+            context_type = self._toolset.context_types.get(caller.name, Any)
+            return self._answer(caller, await execute(tool, call, self._deps, context_type))
 
         yield Start(f"tool {call.tool}", run)
 
@@ -139,8 +159,7 @@ class Execution(Behavior):
         yield Answered(
             run_id=self._began.run_id if self._began else None, ok=outcome.error is None and not outcome.lost
         )
-        answer = Answer(sender=self._address, outcome=outcome, tools=list(tools))
-        yield Letter(caller, WORK, Mail(ANSWER, self._address.key, answer.model_dump()))
+        yield _answer_letter(self._address, caller, outcome, tools)
 
     def expects_more(self) -> bool:
         return False

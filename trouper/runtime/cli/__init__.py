@@ -1,5 +1,7 @@
 """The `trouper` command. Each command imports the runtime only when it runs, so that `--help` is quick."""
 
+from typing import Annotated
+
 import typer
 
 from trouper.runtime.cli import approvals, fleet, processes, runs, tasks
@@ -16,6 +18,21 @@ for command in (processes.demo, processes.broker, processes.worker, tasks.submit
 app.add_typer(runs.app, name="runs")
 app.add_typer(approvals.app, name="approvals")
 app.add_typer(fleet.dlq, name="dlq")
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"trouper {version('trouper')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Print the version.")] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

@@ -1,6 +1,8 @@
 """What all commands share: options, the event loop, and one message instead of a traceback."""
 
 import inspect
+import os
+import signal
 import sys
 from collections.abc import Callable, Coroutine
 from functools import wraps
@@ -23,20 +25,52 @@ def fail(message: str) -> NoReturn:
 
 
 def asynchronous(command: AsyncCommand) -> Callable[..., None]:
+    """SIGINT or SIGTERM cancels the command, and a second signal ends the process at once."""
+
     @wraps(command)
     def run(**arguments: Any) -> None:
         import asyncio
 
         from trouper.loops import new_loop
 
+        async def main() -> None:
+            task, loop = asyncio.current_task(), asyncio.get_running_loop()
+            assert task is not None
+
+            def on_signal(number: int, _: object) -> None:
+                if signals:
+                    os._exit(128 + number)
+                signals.append(number)
+                loop.call_soon_threadsafe(task.cancel)
+
+            for number in (signal.SIGINT, signal.SIGTERM):
+                signal.signal(number, on_signal)
+            await command(**arguments)
+
+        signals: list[int] = []
         output.show_logs()
         try:
             with asyncio.Runner(loop_factory=new_loop) as runner:
-                runner.run(command(**arguments))
+                runner.run(main())
         except TrouperError as error:
             fail(str(error))
+        except asyncio.CancelledError:
+            raise typer.Exit(128 + signals[0]) from None
 
     return run
+
+
+async def until_signalled(seconds: float | None = None) -> bool:
+    """For commands whose normal end is a signal."""
+    import asyncio
+
+    try:
+        await asyncio.wait([asyncio.Future()], timeout=seconds)
+    except asyncio.CancelledError:
+        if task := asyncio.current_task():
+            task.uncancel()
+        return True
+    return False
 
 
 def with_client(command: AsyncCommand) -> Callable[..., None]:

@@ -16,10 +16,10 @@ dlq = Typer(help="Mail that could not be handled.", no_args_is_help=True)
 @with_client
 async def ps(client: "Client", as_json: Json = False) -> None:
     """List the workers and what they host."""
-    workers = await client.workers()
+    workers, backlog = await client.workers(), await client.backlog()
     if as_json:
         for worker in workers:
-            output.say_json(worker)
+            output.say_json({**worker.model_dump(), "backlog": {name: backlog.get(name, 0) for name in worker.hosts}})
         return
     rows = (
         (w.id, w.host, w.pid, "draining" if w.draining else "ready", f"{w.active}/{w.concurrency}", ", ".join(w.hosts))
@@ -28,7 +28,7 @@ async def ps(client: "Client", as_json: Json = False) -> None:
     if_empty = "No workers. Start one with `trouper worker APP`."
     output.table(("WORKER", "HOST", "PID", "STATE", "BUSY", "HOSTS"), rows, if_empty=if_empty)
     hosted = {name for worker in workers for name in worker.hosts}
-    for name, count in sorted((await client.backlog()).items()):
+    for name, count in sorted(backlog.items()):
         output.say(f"{name}: {count} queued or running{'' if name in hosted else ', and no worker hosts it'}")
 
 

@@ -2,18 +2,15 @@
 
 import gc
 import os
-import signal
 import threading
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 from trouper.runtime.cli import output
-from trouper.runtime.cli.command import Json, Namespace, Url, asynchronous, fail
+from trouper.runtime.cli.command import Json, Namespace, Url, asynchronous, fail, until_signalled
 
 if TYPE_CHECKING:
-    import asyncio
-
     from trouper.runtime.worker import Worker
 
 _EXIT_WAIT = 5
@@ -55,29 +52,13 @@ def worker(
 @asynchronous
 async def _work(worker: "Worker") -> None:
     async with worker:
-        stop = _on_signal()
         output.say(f"Worker {worker.id} is ready. It hosts {', '.join(worker.kinds)}.")
-        await stop.wait()
+        await until_signalled()
         output.note("Draining. Signal again to stop at once.")
     # A tool that ignores cancellation would keep the loop from closing.
     last_resort = threading.Timer(_EXIT_WAIT, os._exit, [0])
     last_resort.daemon = True
     last_resort.start()
-
-
-def _on_signal() -> "asyncio.Event":
-    import asyncio
-
-    stop, loop = asyncio.Event(), asyncio.get_running_loop()
-
-    def on_signal(number: int, _: object) -> None:
-        if stop.is_set():
-            os._exit(128 + number)
-        loop.call_soon_threadsafe(stop.set)
-
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, on_signal)
-    return stop
 
 
 @asynchronous
@@ -89,7 +70,6 @@ async def broker(
     import asyncio
     import socket
 
-    from trouper.loops import within
     from trouper.runtime.broker.embedded import Embedded, parse_address
     from trouper.runtime.settings import Settings
 
@@ -98,14 +78,13 @@ async def broker(
     endpoint = await asyncio.to_thread(embedded.join, wanted)
     if wanted and wanted not in ((endpoint.host, endpoint.port), (endpoint.host, 0)):
         fail(f"This project's broker already runs at {endpoint.host}:{endpoint.port}. Stop what uses it, and retry.")
-    stop = _on_signal()
     url = endpoint.url_at(socket.gethostname()) if endpoint.local_host != endpoint.host else endpoint.url
     if as_json:
         output.say_json({"url": url, "store": settings.home})
     else:
         output.say(f"The broker is ready, with its data in {settings.home}.")
         output.say(f"Commands in this project find it by themselves. Anywhere else:\n\n  export NATS_URL={url}\n")
-    while not await within(1, stop.wait()):
+    while not await until_signalled(1):
         if embedded.keeper and embedded.keeper.poll() is not None:
             fail(f"The broker has stopped. See {settings.home / 'broker.log'}.")
     if embedded.keeper:

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import re
+import threading
 import time
 from pathlib import Path
 
@@ -36,6 +37,12 @@ def _script(request: Request) -> ToolCall | str:
     return steps[made] if made < len(steps) else f"Order {order} has been refunded in full. We are sorry about it."
 
 
+def _exit_with_the_demo() -> None:
+    os.read(0, 1)  # A pipe from the demo, which closes however that ends.
+    os._exit(0)
+
+
+threading.Thread(target=_exit_with_the_demo, daemon=True).start()
 billing = Toolset("billing", [refund])
 support = Agent(
     "support",

@@ -4,6 +4,7 @@ import asyncio
 import os
 import sys
 import tempfile
+from asyncio.subprocess import PIPE
 from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
@@ -70,7 +71,7 @@ async def _broker(folder: Path) -> AsyncIterator[str]:
 async def _worker(name: str, environment: dict[str, str]) -> AsyncIterator[asyncio.subprocess.Process]:
     command = ("-m", "trouper", "worker", "trouper.runtime.demo.shop", "--only", name, "--concurrency", str(_SLOTS))
     worker = await asyncio.create_subprocess_exec(
-        sys.executable, *command, env=environment, stdout=asyncio.subprocess.PIPE
+        sys.executable, *command, env=environment, stdin=PIPE, stdout=PIPE, start_new_session=True
     )
     try:
         yield worker

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from trouper.actors.agent.spec import AgentSpec
 
 
-class Asking:
+class ModelCall:
     def __init__(self, agent: "AgentSpec", turn: Turn, deps: object) -> None:
         self._agent = agent
         self._turn = turn
@@ -42,18 +42,18 @@ class Asking:
             self._pieces.append(text)
             notify()
 
+        # Instructions and models may be the user's code, and raise anything.
+        source = "The instructions"
         try:
             request = Request(messages, tools, await self._instructions())
+            source = "The model"
             return self._replied(await self._agent.model.attempt(request, on_text))
         except ModelError as error:
             return error
-        except (
-            Exception,
-            asyncio.CancelledError,
-        ) as error:  # Instructions and models may be the user's code.
+        except (Exception, asyncio.CancelledError) as error:
             if is_being_cancelled():
                 raise
-            return ModelError(explain(error))
+            return ModelError(f"{source} raised {explain(error)}")
 
     async def _instructions(self) -> str:
         if isinstance(instructions := self._agent.instructions, str):
