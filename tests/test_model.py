@@ -87,7 +87,8 @@ async def test_a_whole_conversation_is_sent_and_a_whole_reply_is_read(provider):
         ToolMessage("c", "add", "2"),
     ]
     model = Model("openai:m", base_url=provider.url, stream=False, max_tokens=5, temperature=0, extra_body={"seed": 1})
-    reply = await model.complete(history, instructions="Be brief.")
+    reply = await model.complete(history, instructions="Be brief.", tools=[tool(lambda a: a, name="add")])
+    assert provider.bodies[0].pop("tools")[0]["function"]["parameters"]["required"] == ["a"]
     assert (reply.tool_calls[0].arguments, reply.finish, reply.usage.total_tokens) == ("[1]", "tool_calls", 13)
     system, user, assistant, result = provider.bodies[0].pop("messages")
     assert provider.bodies[0] == {"model": "m", "max_tokens": 5, "temperature": 0, "seed": 1}

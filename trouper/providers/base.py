@@ -5,11 +5,17 @@ import itertools
 import random
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from typing import Protocol
 
 from trouper.errors import ModelError
 from trouper.providers.messages import Message, Reply, Request, ToolSchema, UserMessage
 
 _LONGEST_PAUSE = 120
+
+
+class _Tool(Protocol):
+    @property
+    def spec(self) -> ToolSchema: ...
 
 
 class LanguageModel(ABC):
@@ -32,10 +38,11 @@ class LanguageModel(ABC):
         return min(0.25 * (1 << failures), 8) * random.uniform(0.75, 1)
 
     async def complete(
-        self, messages: str | Sequence[Message], *, tools: Sequence[ToolSchema] = (), instructions: str = ""
+        self, messages: str | Sequence[Message], *, tools: Sequence[ToolSchema | _Tool] = (), instructions: str = ""
     ) -> Reply:
         """One reply, with retries. Nothing is stored and no broker is involved."""
-        request = Request([UserMessage(messages)] if isinstance(messages, str) else messages, tools, instructions)
+        schemas = [each if isinstance(each, ToolSchema) else each.spec for each in tools]
+        request = Request([UserMessage(messages)] if isinstance(messages, str) else messages, schemas, instructions)
         failures = itertools.count(1)
         while True:
             try:
