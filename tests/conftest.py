@@ -1,3 +1,4 @@
+import logging
 import os
 import secrets
 from contextlib import AsyncExitStack
@@ -37,6 +38,7 @@ def shared_broker(request, binary, tmp_path_factory):
     image = request.config.getoption("--nats-container")
     broker = ContainerBroker(image) if image else LocalBroker(binary, tmp_path_factory.mktemp("broker"))
     yield broker
+    logging.getLogger("trouper").disabled = True  # Blocking scripts stay connected until the process ends.
     broker.stop()
 
 

@@ -9,6 +9,7 @@ import pytest
 from tests.support.processes import APPS
 from tests.support.waiting import first, until
 from trouper import Agent, Conflict, RunFailed, RunWaiting, Toolset, UsageError, tool
+from trouper.bus.roster import Roster
 from trouper.testing import ScriptedModel, call
 
 
@@ -144,6 +145,23 @@ async def test_a_gated_call_parks_the_script_until_someone_answers(client):
     assert request.run_id == raised.value.run_id
     await client.approve(request.id)
     assert (await agent.arun("Pay", id="t")).output == "paid"
+
+
+async def test_a_reader_of_a_scripts_run_is_not_told_that_nobody_hosts_it(client, caplog, monkeypatch):
+    asked, free, is_hosted = [], asyncio.Event(), Roster.is_hosted
+    monkeypatch.setattr(Roster, "is_hosted", lambda *arguments: asked.append(1) or is_hosted(*arguments))
+
+    async def answer(_):
+        await free.wait()
+        return "Done."
+
+    agent = Agent("a", model=ScriptedModel(answer))
+    running = asyncio.create_task(agent.arun("Go", id="t"))
+    await until(lambda: agent.model.requests)
+    reading = asyncio.create_task(client.run("a:t").result())
+    await until(lambda: len(asked) > 1 or caplog.text)
+    free.set()
+    assert (await reading, caplog.text) == (await running, "")
 
 
 async def test_a_parked_session_tells_another_user_nothing(client):

@@ -44,10 +44,12 @@ class LocalBroker:
 
 class ContainerBroker:
     def __init__(self, image):
-        from testcontainers.nats import NatsContainer
+        from testcontainers.core.container import DockerContainer
+        from testcontainers.core.wait_strategies import LogMessageWaitStrategy
 
-        self._container = NatsContainer(image).with_command("-js").start()
-        self.url = self._container.nats_uri()
+        container = DockerContainer(image, command="-js").with_exposed_ports(4222)
+        self._container = container.waiting_for(LogMessageWaitStrategy("Server is ready")).start()
+        self.url = f"nats://{container.get_container_host_ip()}:{container.get_exposed_port(4222)}"
 
     def stop(self):
         self._container.stop()

@@ -13,6 +13,7 @@ from trouper.bus.bus import Bus
 from trouper.bus.events import Event, Feed, split_cursor
 from trouper.bus.lanes import CONTROL
 from trouper.bus.mail import Letter, Mail
+from trouper.bus.roster import Answer, Offer
 from trouper.errors import NotFound
 from trouper.runtime import summary
 from trouper.runtime.patience import patience
@@ -144,9 +145,18 @@ class Run:
 
     async def _mention_missing_workers(self, run: RunInfo | None) -> None:
         for name in {self.address.name, *(run.toolsets.values() if run else ())} - self._missed:
-            if not await self._bus.roster.is_hosted(name):
+            if not await self._bus.roster.is_hosted(name) and not (
+                name == self.address.name and await self._is_owned()
+            ):
                 self._missed.add(name)
                 log.warning("%s", await no_worker(self._bus, name))
+
+    async def _is_owned(self) -> bool:
+        """A script hosts its run without answering the roll call."""
+        owner = (await self._bus.journal.head(self.address)).entry.owner
+        return (
+            owner is not None and await self._bus.roster.offer(owner, Offer(self.address, []), 1) is not Answer.ABSENT
+        )
 
 
 async def no_worker(bus: Bus, name: str) -> str:

@@ -5,7 +5,8 @@ import logging
 import time
 from typing import TYPE_CHECKING
 
-from trouper.actors.kernel.behavior import Decisions, Interrupt, Kind, Refuse, Start, TakenOver
+from trouper.actors.kernel.behavior import Kind, Refuse, TakenOver
+from trouper.actors.kernel.effects import Effects
 from trouper.actors.kernel.inbox import Inbox
 from trouper.actors.kernel.ledger import Draft, Ledger
 from trouper.actors.kernel.suspicion import Suspicion
@@ -16,7 +17,7 @@ from trouper.bus.lanes import CONTROL, TASK, WORK
 from trouper.bus.mail import WAKE, Position
 from trouper.bus.roster import Answer, Offer
 from trouper.errors import UsageError
-from trouper.loops import cancel, within
+from trouper.loops import within
 
 if TYPE_CHECKING:
     from trouper.actors.kernel.host import Host
@@ -36,10 +37,8 @@ class Activation:
         self.owning = False
         self.gone = asyncio.Event()
         self._stirred = asyncio.Event()
-        self._effects: dict[str, asyncio.Task[Decisions]] = {}
-        self._ended: list[str] = []
-        self._unrecorded: list[str] = []  # Effects whose outcomes are in the draft.
-        self._guard: Position | None = None
+        self._effects = Effects(self.stir)
+        self._guard: Position | None = None  # A timer that stands in for the anchor when there is no mail to be one.
 
     def stir(self) -> None:
         self._stirred.set()
@@ -50,7 +49,7 @@ class Activation:
                 await self._serve(head)
             except Fenced:
                 self._guard = None
-                if lost := ", ".join([*self._effects, *self._unrecorded]):
+                if lost := ", ".join(self._effects.unrecorded()):
                     log.warning(
                         "%s was taken over while this worker was silent, and these will not be recorded: %s. "
                         "If a tool blocks the event loop, make it a plain `def`, which runs in a thread.",
@@ -59,9 +58,7 @@ class Activation:
                     )
             finally:
                 self.owning = False
-                await cancel(self._effects.values())
-                self._effects.clear()
-                self._ended.clear()
+                await self._effects.abandon()
 
     async def _contend(self) -> Committed | None:
         """The journal's head once there is no live owner, or None once there is no reason to be here."""
@@ -112,13 +109,8 @@ class Activation:
         behavior = ledger.behavior
         for fact in behavior.progress():
             await self.bus.events.announce(self.address, fact.record(), draft.now, ledger.cursor, ledger.cursor)
-        self._unrecorded, self._ended = self._ended, []
-        for id in self._unrecorded:
-            task = self._effects.pop(id)
-            if not task.cancelled():
-                draft.add(task.result())
-            elif not task.cancelling():
-                raise RuntimeError(f"{id} raised CancelledError, though nothing had cancelled it")
+        for decisions in self._effects.collect():
+            draft.add(decisions)
         self.inbox.note_fullness(behavior.is_full())
         if self.inbox.has_mail(ledger.head.entry):
             async for position, stored in self.inbox.read(ledger.head.entry, self._open_lanes(ledger)):
@@ -139,11 +131,7 @@ class Activation:
         behavior, mailboxes = ledger.behavior, self.bus.mailboxes
         owned = bool(self._effects or draft.orders or any(draft.outbox)) or self._stays(ledger)
         unfinished = owned or any(True for _ in behavior.advance(draft.now))
-        anchor = (
-            (ledger.head.entry.anchor or max(draft.taken, key=self.inbox.tickets.__contains__, default=None))
-            if unfinished
-            else None
-        )
+        anchor = self._anchor(ledger, draft) if unfinished else None
         entry = draft.entry(self.host.id, owned=owned, anchor=anchor)
 
         # A crash after either leaves a wake-up for an actor that has no use for it.
@@ -156,13 +144,18 @@ class Activation:
         if entry:
             await self._append(ledger, entry)  # Before this, a crash loses nothing: all will be redelivered.
         for order in draft.orders:  # From here on, a crash leaves these effects in doubt.
-            self._carry_out(order)
+            self._effects.carry_out(order)
         if entry and entry.outbox:
             await mailboxes.send(entry.outbox, ledger.head.seq)  # The next owner sends it again.
         await self._settle(ledger, draft)  # Last: dying any earlier only causes a redelivery.
         if not unfinished and self._guard:
             guard, self._guard = self._guard, None
             await mailboxes.remove(guard)
+
+    def _anchor(self, ledger: Ledger, draft: Draft) -> Position | None:
+        """The same as before, else mail just taken: any older message may have been acknowledged by anyone."""
+        held = (position for position in draft.taken if position in self.inbox.tickets)
+        return ledger.head.entry.anchor or next(held, None) or next(iter(draft.taken), None)
 
     async def _append(self, ledger: Ledger, entry: Entry) -> None:
         began, previous = time.monotonic(), ledger.cursor
@@ -176,20 +169,6 @@ class Activation:
         slow = time.monotonic() - began > self.host.timing.beat
         if slow and (await self.bus.journal.head(self.address)).seq != committed.seq:
             raise Fenced
-
-    def _carry_out(self, order: Start | Interrupt) -> None:
-        if isinstance(order, Interrupt):
-            if task := self._effects.get(order.id):
-                task.cancel()
-            return
-
-        def ended(task: asyncio.Task[Decisions]) -> None:
-            if self._effects.get(order.id) is task:
-                self._ended.append(order.id)
-                self.stir()
-
-        task = self._effects[order.id] = asyncio.ensure_future(order.effect(self.stir))
-        task.add_done_callback(ended)
 
     async def _rest(self, ledger: Ledger) -> None:
         if (deadline := ledger.behavior.deadline()) is None or not self._may_advance(ledger):

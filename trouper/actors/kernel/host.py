@@ -23,7 +23,12 @@ from trouper.loops import cancel
 
 log = logging.getLogger("trouper")
 _MAX_TICKETS = 1024  # For one actor. Others' offers beyond this go back to the broker.
-_SHELF_BYTES, _SHELF_SECONDS, _LEDGER_OVERHEAD = 32 * 2**20, 10, 32 * 1024
+_SHELF_BYTES, _SHELF_SECONDS = 32 * 2**20, 10
+
+
+def _weight(ledger: Ledger) -> int:
+    """The largest journals are the dearest to replay, so a few are kept whatever their size."""
+    return min(ledger.size + 32 * 1024, _SHELF_BYTES // 4)
 
 
 class Host:
@@ -39,9 +44,7 @@ class Host:
         self._visits: set[asyncio.Task[None]] = set()
         self._slots_held: dict[Activation, int] = {}
         # An actor that has just gone idle is often needed again, and then need not be replayed.
-        self._shelf: TTLCache[Address, Ledger] = TTLCache(
-            _SHELF_BYTES, _SHELF_SECONDS, getsizeof=lambda ledger: ledger.size + _LEDGER_OVERHEAD
-        )
+        self._shelf: TTLCache[Address, Ledger] = TTLCache(_SHELF_BYTES, _SHELF_SECONDS, getsizeof=_weight)
 
     async def __aenter__(self) -> Self:
         self._offers = await self.bus.roster.take_offers(self.id, self._consider)
@@ -122,7 +125,7 @@ class Host:
         return ledger
 
     def shelve(self, ledger: Ledger) -> None:
-        if ledger.behavior.expects_more() and ledger.size + _LEDGER_OVERHEAD <= _SHELF_BYTES:
+        if ledger.behavior.expects_more():
             self._shelf[ledger.head.address] = ledger
 
     def _consider(self, offer: Offer) -> Answer:

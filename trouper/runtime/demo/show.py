@@ -82,7 +82,7 @@ async def _worker(name: str, environment: dict[str, str]) -> AsyncIterator[async
 
 
 async def _watch(client: Client, console: Console, runs: int, victim: asyncio.subprocess.Process) -> None:
-    ended, lines_due, has_killed = 0, max(runs // 4, 1), False
+    ended, asked, lines_due = 0, 0, max(runs // 4, 1)
     columns = ("Runs ended", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
     with Progress(*columns, console=console, disable=not console.is_terminal) as progress:
         bar = progress.add_task("", total=runs)
@@ -94,11 +94,10 @@ async def _watch(client: Client, console: Console, runs: int, victim: asyncio.su
                         console.print(f"{ended} of {runs} runs have ended.")
                 if event.type == "actor.takeover":
                     console.print(f"  The other worker has taken over {event.data['actor']}.", style="yellow")
-                if not has_killed and ended >= runs // 4 and event.type == "llm.call.before":
+                if event.type == "llm.call.before" and (asked := asked + 1) == runs:  # Each run asks at least once.
                     victim.kill()
-                    has_killed = True
                     console.print(
-                        f"Killed worker {victim.pid} with SIGKILL, in the middle of its runs.", style="bold red"
+                        f"Killed worker {victim.pid} with SIGKILL, in the middle of the batch.", style="bold red"
                     )
                 if ended == runs:
                     return

@@ -1,0 +1,50 @@
+"""The effects that one activation has in flight."""
+
+import asyncio
+from collections.abc import Callable, Iterator
+
+from trouper.actors.kernel.behavior import Decisions, Interrupt, Start
+from trouper.loops import cancel
+
+
+class Effects:
+    def __init__(self, stir: Callable[[], None]) -> None:
+        self._stir = stir
+        self._tasks: dict[str, asyncio.Task[Decisions]] = {}
+        self._ended: list[str] = []
+        self._collected: list[str] = []
+
+    def __bool__(self) -> bool:
+        return bool(self._tasks)
+
+    def carry_out(self, order: Start | Interrupt) -> None:
+        if isinstance(order, Interrupt):
+            if task := self._tasks.get(order.id):
+                task.cancel()
+            return
+
+        def on_end(task: asyncio.Task[Decisions]) -> None:
+            if self._tasks.get(order.id) is task:
+                self._ended.append(order.id)
+                self._stir()
+
+        task = self._tasks[order.id] = asyncio.ensure_future(order.effect(self._stir))
+        task.add_done_callback(on_end)
+
+    def collect(self) -> Iterator[Decisions]:
+        """What those that have ended since the last call have decided."""
+        self._collected, self._ended = self._ended, []
+        for id in self._collected:
+            task = self._tasks.pop(id)
+            if not task.cancelled():
+                yield task.result()
+            elif not task.cancelling():
+                raise RuntimeError(f"{id} raised CancelledError, though nothing had cancelled it")
+
+    def unrecorded(self) -> list[str]:
+        """Those whose outcomes are lost if the entry being drafted is not committed."""
+        return [*self._tasks, *self._collected]
+
+    async def abandon(self) -> None:
+        tasks, self._tasks, self._ended, self._collected = self._tasks, {}, [], []
+        await cancel(tasks.values())
