@@ -53,9 +53,11 @@ class Visit(Activation):
 
     async def live(self) -> None:
         bells = await self.bus.mailboxes.listen(self.address, self._ring)
+        self._recheck = asyncio.get_running_loop().call_later(_RECHECK, self._look_unrung)
         try:
             await super().live()
         finally:
+            self._recheck.cancel()
             await bells.close()
         if self._refusal:
             raise self._refusal
@@ -68,6 +70,11 @@ class Visit(Activation):
     def _ring(self) -> None:
         self.inbox.unchecked |= {CONTROL, WORK}
         self.stir()
+
+    def _look_unrung(self) -> None:
+        """A bell comes at most once, so look now and then without one."""
+        self._ring()
+        self._recheck = asyncio.get_running_loop().call_later(_RECHECK, self._look_unrung)
 
     def _is_needed(self) -> bool:
         return not self.has_left
@@ -119,11 +126,3 @@ class Visit(Activation):
         for position in self._unticketed - {ledger.head.entry.anchor}:
             self._unticketed.remove(position)
             await self.bus.mailboxes.remove(position)
-
-    async def _rest(self, ledger: Ledger) -> None:
-        # A bell is at most once, so look now and then without one.
-        timer = asyncio.get_running_loop().call_later(_RECHECK, self._ring)
-        try:
-            await super()._rest(ledger)
-        finally:
-            timer.cancel()
