@@ -105,15 +105,15 @@ class Custom(Behavior):
 
     async def _handle_queued(self, _: object) -> Decisions:
         decisions: list[Decision] = []
-        state, began = self._state, time.monotonic()
+        state, actor, began = self._state, self._load(self._state), time.monotonic()
         for received in list(self._queue):
-            actor = self._load(state)  # Anew each time, so that a handler sees only what a restart would.
             try:
-                state, made = await self._handle(actor, state, received)
+                state, actor, made = await self._handle(actor, state, received)
             except (Exception, SystemExit, asyncio.CancelledError) as error:  # It becomes a dead letter.
                 if is_being_cancelled():
                     raise
                 log.debug("A handler of %s failed.", self._address, exc_info=True)
+                actor = self._load(state)
                 mail = Mail(MESSAGE, received.id, received.message, received.reply_to)
                 made = [
                     Failed(id=received.id, error=explain(error)),
@@ -130,7 +130,7 @@ class Custom(Behavior):
 
     async def _handle(
         self, actor: Actor, before: dict[str, Any], received: Received
-    ) -> tuple[dict[str, Any], list[Decision]]:
+    ) -> tuple[dict[str, Any], Actor, list[Decision]]:
         if (handler := handlers_of(self._actor).get(received.message["type"])) is None:
             raise no_handler(self._actor, received.message["type"])
         context = ActorContext(self._address.session or "", self._deps, digest(f"{self._address} {received.id}"))
@@ -142,12 +142,13 @@ class Custom(Behavior):
         check_size(len(dumped), "The state")
         if '"**********"' in dumped:
             check_no_secret(actor, "The state")
-        self._actor.model_validate_json(dumped, by_name=True)  # Never commit a state that cannot be loaded.
+        # So no state is committed that cannot be loaded, and the next handler sees only what a restart would.
+        reloaded = self._actor.model_validate_json(dumped, by_name=True)
         after = from_json(dumped)
         handled = Handled(id=received.id, patch=list(patch.diff(before, after, [])), answer=answer)
         body = {"id": received.id, "status": "completed", "output": answer}
         replies = [Reply(received.reply_to, body)] if received.reply_to else []
-        return after, [handled, *context.letters, *replies]
+        return after, reloaded, [handled, *context.letters, *replies]
 
     def is_full(self) -> bool:
         return len(self._queue) >= _MAX_QUEUED

@@ -7,7 +7,7 @@ list or a text, which is what growing state mostly does.
 import operator
 from collections.abc import Iterator
 from difflib import SequenceMatcher
-from itertools import takewhile
+from itertools import compress, islice, takewhile
 from typing import Any, Literal, TypeAlias
 
 from pydantic_core import to_json
@@ -37,19 +37,17 @@ def _same(old: Any, new: Any) -> bool:
 
 
 def _diff_dicts(old: dict[str, Any], new: dict[str, Any], path: Path) -> Iterator[Change]:
-    # A key keeps its place only while the order allows. The rest are set again, at the end.
-    places = {key: place for place, key in enumerate(old)}
-    kept, last = {}, -1
-    for key, value in new.items():
-        if places.get(key, -1) <= last:
-            break
-        kept[key], last = value, places[key]
-    yield from (("drop", [*path, key], None) for key in old if key not in kept)
-    for key, value in new.items():
-        if key not in kept:
-            yield "set", [*path, key], value
-        elif not _same(old[key], value):
-            yield from diff(old[key], value, [*path, key])
+    kept = list(new)[: len(old)]
+    if kept != list(old):
+        # A key keeps its place only while the order allows. The rest are set again, at the end.
+        remaining = iter(old)
+        kept = list(takewhile(lambda key: key in remaining, new))
+        yield from (("drop", [*path, key], None) for key in old.keys() - kept)
+    before, after = list(map(old.__getitem__, kept)), list(new.values())[: len(kept)]
+    if not _same(before, after):
+        for key in compress(kept, map(operator.ne, map(to_json, before), map(to_json, after))):
+            yield from diff(old[key], new[key], [*path, key])
+    yield from (("set", [*path, key], value) for key, value in islice(new.items(), len(kept), None))
 
 
 def _diff_lists(old: list[Any], new: list[Any], path: Path) -> Iterator[Change]:
