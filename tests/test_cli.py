@@ -155,3 +155,12 @@ async def test_a_demo_that_is_stopped_leaves_no_process_and_no_folder(processes,
     demo.signal(signal.SIGTERM)
     assert (await demo.finished()).code == 128 + signal.SIGTERM
     assert (len(children), [each for each in children if each.is_running()], list(scratch.iterdir())) == (5, [], [])
+
+
+async def test_ctrl_c_while_reading_the_input_submits_nothing(processes, client):
+    submitting = await processes.start("submit", "shop", "-")
+    submitting.process.stdin.write(b"x" * 1_000_000)  # More than a pipe holds, so it is reading once this drains.
+    await submitting.process.stdin.drain()
+    submitting.signal(signal.SIGINT)
+    await submitting.process.wait()
+    assert (await submitting.finished(), await client.backlog()) == ((-signal.SIGINT, "", ""), {})

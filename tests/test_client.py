@@ -293,6 +293,9 @@ async def test_gated_calls_wait_for_free_and_each_decision_stands(client, serve)
     one, two, three = await client.approvals()
     assert (len({one.id, two.id, three.id}), (await run.info()).status, await client.backlog()) == (3, "waiting", {})
     await client.approve(one.id)  # With no worker running.
+    with pytest.raises(Conflict):
+        await client.deny(one.id)
+    assert await client.approvals() == [two, three]
     await serve(agent)
     outcomes = await asyncio.gather(client.approve(two.id), client.deny(two.id), return_exceptions=True)
     assert {type(each) for each in outcomes} == {type(None), Conflict}
@@ -362,3 +365,49 @@ async def test_submitting_by_id_costs_no_more_as_a_session_grows(client, serve, 
 async def test_a_secret_is_refused_rather_than_stored_or_masked(client):
     with pytest.raises(UsageError, match="through `deps`"):
         await client.submit("echo", "Hi", context={"key": [SecretStr("hunter2")]})
+
+
+@pytest.mark.parametrize("options", [{"id": "t"}, {"session": "s"}])
+async def test_a_script_cannot_take_the_place_of_a_task_that_is_still_queued(client, echo, options):
+    await client.submit("echo", "Ada's", user="ada", **options)
+    with pytest.raises(Conflict):
+        await echo.arun("Bo's", user="bo", **options)
+
+
+async def test_a_submitter_never_gets_the_run_of_another_task_with_its_id(client, plain, namespace, serve, echo):
+    await plain.request(f"{namespace}.task.echo", b'{"input": "Ada", "id": "t", "user": "ada"}')
+    mine = await client.submit("echo", "Bo", id="t", user="bo")
+    await plain.jetstream().delete_msg(f"{namespace}_tasks", 2)  # So that it is sure to lose the race.
+    await serve(echo)
+    assert (await client.run("echo:t").result()).output == "Ada"
+    outcomes = await asyncio.gather(mine.result(), first(mine.stream()), mine.info(), return_exceptions=True)
+    assert [isinstance(each, Conflict) for each in outcomes] == [True] * 3
+
+
+async def test_a_task_cancelled_before_it_was_seen_keeps_its_id_and_its_user(client, serve, echo):
+    run = await client.submit("echo", "Hi", session="s", id="t", user="ada")
+    await run.cancel()
+    await serve(echo)
+    await first(client.tap(since="1m"), "agent.run.skipped")
+    info = await run.info()
+    assert (info.status, info.input, info.user) == ("cancelled", "Hi", "ada")
+    for options in ({"id": "t", "user": "ada"}, {"user": "bo"}):
+        with pytest.raises(Conflict):
+            await client.submit("echo", "Other", session="s", **options)
+
+
+async def test_a_refused_task_does_not_keep_a_session_from_others(client, serve, echo):
+    runs = [await client.submit("echo", " ", session="s", user="eve") for _ in range(2)]
+    async with trouper.Worker(echo):
+        await asyncio.gather(*(run.result() for run in runs))
+    await serve(echo)
+    assert (await (await client.submit("echo", "Hi", session="s", user="ada")).result()).output == "Hi"
+
+
+async def test_a_client_forgets_its_sessions_when_the_store_is_replaced(client, plain, namespace, serve, echo):
+    await serve(echo)
+    for id in "abc":
+        await (await client.submit("echo", "Old", session="s", id=id)).result()
+    for stream in ("journal", "tasks", "mail"):
+        await plain.jetstream().delete_stream(f"{namespace}_{stream}")
+    assert (await (await client.submit("echo", "New", session="s", id="a")).result()).output == "New"

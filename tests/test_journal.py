@@ -121,6 +121,8 @@ async def test_a_full_store_refuses_new_tasks_and_loses_no_result(client, plain,
         await client.submit("payer", "Pay")
     await serve(payer)
     await logged(caplog, "waits for room")
+    with pytest.raises(StoreFull):
+        await payer.arun("Pay")
     await limit("journal", -1)
     assert ((await run.result()).output, payer.paid) == ("paid", 1)
 

@@ -190,6 +190,8 @@ async def test_a_reader_that_pauses_in_the_journal_still_gets_the_end(client):
 
 ABANDONING = {
     "blocking": "next(held := shop.stream('think', id='t'))",
+    "thread": "threading.Thread(target=lambda: shop.run('think', id='t'), daemon=True).start()\n"
+    "while not shop.model.requests: threading.Event().wait(0.01)",
     "async": "async def f():\n async for _ in shop.astream('think', id='t'): break\nasyncio.run(f())",
     "async, held": "held = shop.astream('think', id='t')\nasync def f(): await anext(held)\nasyncio.run(f())",
 }
@@ -198,7 +200,7 @@ ABANDONING = {
 @pytest.mark.parametrize("how", ABANDONING)
 async def test_a_script_that_abandons_its_stream_exits_quietly_and_cancels_the_run(client, processes, how):
     script = await processes.python(
-        "-c", f"import asyncio\nfrom shop import shop\n{ABANDONING[how]}", PYTHONPATH=str(APPS)
+        "-c", f"import asyncio, threading\nfrom shop import shop\n{ABANDONING[how]}", PYTHONPATH=str(APPS)
     )
     assert await script.finished() == (0, "", "")
     assert (await client.run("shop:t").info()).status == "cancelled"

@@ -13,11 +13,11 @@ writes = itertools.count(1)
 append = Journal.append
 
 
-async def fatal_append(self, address, entry, after):
+async def fatal_append(*arguments, **options):
     is_fatal = next(writes) == int(number)
     if is_fatal and when == "before":
         os.kill(os.getpid(), signal.SIGKILL)
-    committed = await append(self, address, entry, after)
+    committed = await append(*arguments, **options)
     if is_fatal:
         os.kill(os.getpid(), signal.SIGKILL)
     return committed

@@ -61,7 +61,7 @@ class Ended(RunFact, frozen=True):
     accepted: bool = True
     """False if the run has no earlier event: it was refused, or cancelled before its task arrived."""
     fingerprint: str | None = None
-    """Of a refused task, which keeps its id like any other."""
+    """Of the task, if it has come. One that was refused keeps its id like any other."""
 
     @property
     def result(self) -> Result:

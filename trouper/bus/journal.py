@@ -62,10 +62,12 @@ class Journal:
         self._stream = subjects.journal_stream
         self._envelopes = envelopes
 
-    async def append(self, address: Address, entry: Entry, after: int) -> Committed:
-        """Store `entry` if the journal still ends at `after`, else raise `Fenced`. Waits out a full store."""
-        data = await wait_for_room(address, partial(self._envelopes.seal, entry))
-        seq = await wait_for_room(address, partial(self._store, self._subjects.journal(address), data, after))
+    async def append(self, address: Address, entry: Entry, after: int, *, patient: bool = True) -> Committed:
+        """Store `entry` if the journal ends at `after`, else raise `Fenced`. If `patient`, outwait a full store."""
+        data = await wait_for_room(address, partial(self._envelopes.seal, entry), patient=patient)
+        seq = await wait_for_room(
+            address, partial(self._store, self._subjects.journal(address), data, after), patient=patient
+        )
         return Committed(address, seq, entry, self._envelopes.size(data))
 
     async def _store(self, subject: str, data: bytes, after: int) -> int:

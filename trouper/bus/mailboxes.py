@@ -45,10 +45,11 @@ class Mailboxes:
         data = await self._envelopes.seal(dead)
         await self._streams.store(self._subjects.dead(dead.id), data, {"Nats-Msg-Id": dead.id})
 
-    async def wake(self, address: Address, at: float) -> Position:
+    async def wake(self, address: Address, at: float, *, patient: bool = True) -> Position:
         """Have some worker look at the actor at that time."""
         letter = Letter(address, TIMER, Mail(WAKE, new_id(), {"at": at}))
-        return Position(TIMER, (await wait_for_room(address, partial(self._store, letter, letter.mail.id)))["seq"])
+        ack = await wait_for_room(address, partial(self._store, letter, letter.mail.id), patient=patient)
+        return Position(TIMER, ack["seq"])
 
     async def send(self, outbox: Outbox, entry_seq: int) -> None:
         """Deliver all of a journal entry's outgoing mail, in order and at least once."""
@@ -115,9 +116,9 @@ class Mailboxes:
                 return to, TASK if to.key == key else spelled(key)
         return Address.solo(name, f"{unnamed(stored).id}-refused"), lone(stored.seq)
 
-    def queued(self, address: Address, after: int) -> AsyncGenerator[Stored]:
-        """The tasks on an actor's own subject, oldest first. One that anchors running work is among them."""
-        return read(self._streams, self._subjects.task_stream, self._subjects.lane(TASK, address), after)
+    def waiting(self, address: Address, lane: str, after: int = 0) -> AsyncGenerator[Stored]:
+        """What is in one of an actor's lanes, oldest first. Mail that anchors running work is among it."""
+        return read(self._streams, self._subjects.stream_of(lane), self._subjects.lane(lane, address), after)
 
     def queued_anywhere(self, of: Address) -> list[AsyncGenerator[Stored]]:
         """Each place where tasks for these actors may be, newest first. Either part of `of` may be `*`."""

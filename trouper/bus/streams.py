@@ -38,13 +38,15 @@ def refusal(code: int | None, description: str | None) -> BrokerError:
     return Refused(code, description)
 
 
-async def wait_for_room(address: Address, write: Callable[[], Awaitable[T]]) -> T:
+async def wait_for_room(address: Address, write: Callable[[], Awaitable[T]], *, patient: bool = True) -> T:
     """Work that has begun may hold results that exist nowhere else, so it outwaits a full store."""
     tries = itertools.count()
     while True:
         try:
             return await write()
         except StoreFull as error:
+            if not patient:
+                raise
             if next(tries) % 60 == 0:
                 log.error("A write for %s waits for room. %s", address, error)
         await asyncio.sleep(1)

@@ -5,14 +5,15 @@ import itertools
 import random
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
-from trouper.errors import ModelError
+from trouper.errors import ModelError, UsageError
 from trouper.providers.messages import Message, Reply, Request, ToolSchema, UserMessage
 
 _LONGEST_PAUSE = 120
 
 
+@runtime_checkable
 class _Tool(Protocol):
     @property
     def spec(self) -> ToolSchema: ...
@@ -41,6 +42,8 @@ class LanguageModel(ABC):
         self, messages: str | Sequence[Message], *, tools: Sequence[ToolSchema | _Tool] = (), instructions: str = ""
     ) -> Reply:
         """One reply, with retries. Nothing is stored and no broker is involved."""
+        if not all(isinstance(each, ToolSchema | _Tool) for each in tools):
+            raise UsageError("`complete` takes tools made by @tool. Write tools=[tool(function)].")
         schemas = [each if isinstance(each, ToolSchema) else each.spec for each in tools]
         request = Request([UserMessage(messages)] if isinstance(messages, str) else messages, schemas, instructions)
         failures = itertools.count(1)

@@ -135,6 +135,7 @@ class Model(LanguageModel):
             raise errors.from_response(response, self.name, _KEY)
         if "text/event-stream" not in response.headers.get("content-type", ""):
             reader.feed(await response.aread())
+            reader.is_done = True
             return
         # The last bytes are read so that the connection can be used again, but the reply does not depend on them.
         try:

@@ -31,7 +31,7 @@ _FINISHES: dict[str | None, Finish] = {
     "model_length": "length",
     "content_filter": "content_filter",
 }
-_BROKEN = ("error", "insufficient_system_resource")
+_BROKEN = ("error", "abort", "insufficient_system_resource")
 _UNSAFE = re.compile(r"[^A-Za-z0-9_-]")
 _AUDIO = {"audio/wav": "wav", "audio/x-wav": "wav", "audio/mpeg": "mp3"}
 
@@ -119,7 +119,6 @@ class Reader:
             self._add(choice.get("delta") or choice.get("message") or {})
             self._finish = choice.get("finish_reason") or self._finish
             self._has_choice = True
-            self.is_done |= "message" in choice and "delta" not in choice
 
     def _add(self, part: Json) -> None:
         content = part.get("content") or part.get("refusal")

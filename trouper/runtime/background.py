@@ -9,11 +9,12 @@ from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from trouper.errors import UsageError
-from trouper.loops import new_loop
+from trouper.loops import cancel, new_loop
 
 T = TypeVar("T")
 _THREAD = "trouper-loop"
 _iterating: set[AsyncGenerator[Any]] = set()
+_waited_for: set[asyncio.Task[Any]] = set()
 _lock = threading.Lock()
 _loops: dict[int, asyncio.AbstractEventLoop] = {}  # By process, since a fork takes no threads along.
 
@@ -34,7 +35,11 @@ def _start() -> asyncio.AbstractEventLoop:
 
     def stop() -> None:
         if os.getpid() == pid:
-            while _iterating:  # While the broker can still hear that their runs are cancelled.
+            # While the broker can still hear that their runs are cancelled.
+            asyncio.run_coroutine_threadsafe(
+                cancel(each for each in _waited_for if each.get_loop() is loop), loop
+            ).result()
+            while _iterating:
                 _close(next(iter(_iterating)))
             loop.call_soon_threadsafe(stopping.set)
             thread.join(5)
@@ -56,6 +61,8 @@ def wait(work: Coroutine[Any, Any, T]) -> T:
 
     def begin() -> None:
         tasks.append(loop.create_task(work))
+        _waited_for.add(tasks[0])
+        tasks[0].add_done_callback(_waited_for.discard)
         tasks[0].add_done_callback(ended.set_result)
 
     loop.call_soon_threadsafe(begin)
@@ -65,6 +72,8 @@ def wait(work: Coroutine[Any, Any, T]) -> T:
         loop.call_soon_threadsafe(lambda: tasks[0].cancel())
         ended.result()
         raise
+    if task.cancelled() and not threading.main_thread().is_alive():
+        raise SystemExit  # A daemon thread's quiet end, as the process exits.
     return task.result()
 
 

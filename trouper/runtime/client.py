@@ -86,16 +86,23 @@ class Client:
 
     async def approvals(self) -> list[Approval]:
         """The tool calls that wait for a person."""
-        waiting = await self.runs(status="waiting", limit=None)
-        return [approval for run in reversed(waiting) for approval in run.approvals.values()]
+        requests: list[Approval] = []
+        async with patience(self._bus):
+            for run in reversed(await self.runs(status="waiting", limit=None)):
+                if run.approvals:
+                    answered = await deciding.unread_answers(self._bus, Address.of_run(run.id))
+                    requests += [each for each in run.approvals.values() if each.id not in answered]
+        return requests
 
     async def approve(self, id: str) -> None:
         """Raises `Conflict` if someone else decided first. With no worker running, the answer is kept."""
-        await deciding.decide(self._bus, Verdict(request_id=id, approved=True))
+        async with patience(self._bus):
+            await deciding.decide(self._bus, Verdict(request_id=id, approved=True))
 
     async def deny(self, id: str, reason: str | None = None) -> None:
         """The model is told the reason."""
-        await deciding.decide(self._bus, Verdict(request_id=id, approved=False, reason=reason))
+        async with patience(self._bus):
+            await deciding.decide(self._bus, Verdict(request_id=id, approved=False, reason=reason))
 
     async def tell(self, actor: type[Actor] | str, key: str, message: object, *, id: str | None = None) -> None:
         """Send an actor a message. Once this returns, it is kept. One with an `id` seen before is dropped."""

@@ -6,7 +6,7 @@ from contextlib import aclosing
 from dataclasses import replace
 
 from trouper.actors.agent import facts
-from trouper.actors.agent.task import CANCEL
+from trouper.actors.agent.task import CANCEL, id_is_taken
 from trouper.actors.runs import Result
 from trouper.bus.address import Address, given_id
 from trouper.bus.bus import Bus
@@ -24,12 +24,13 @@ _TEXT_FIELDS = {facts.ModelReplied.type: "text", facts.ModelFailed.type: "kept"}
 
 
 class Run:
-    def __init__(self, bus: Bus, id: str, start: str | None = None) -> None:
-        """`start` is a cursor before the run's first event. Only one who knows that the run exists gives it."""
+    def __init__(self, bus: Bus, id: str, start: str | None = None, fingerprint: str | None = None) -> None:
+        """Whoever has submitted the task gives a cursor before the run's first event, and the task's fingerprint."""
         self.address = Address.of_run(id)
         self.id = self.address.run_id(given_id(id))
         self._bus = bus
         self._start = start
+        self._fingerprint = fingerprint
         self._missed: set[str] = set()
 
     def __repr__(self) -> str:
@@ -60,7 +61,7 @@ class Run:
 
     async def _stored(self) -> AsyncIterator[Event]:
         async for event in self._bus.events.stored(self.address, self._start or ""):
-            if event.run_id == self.id:
+            if self._is_mine(event):
                 yield event
 
     async def cancel(self) -> None:
@@ -118,7 +119,7 @@ class Run:
             async for event in events:
                 if event is None:
                     yield None
-                elif event.run_id != self.id:
+                elif not self._is_mine(event):
                     continue
                 elif event.type == facts.ModelSaid.type:
                     if event.data["offset"] == told:
@@ -133,8 +134,16 @@ class Run:
                     if event.type in ENDINGS:
                         return
 
+    def _is_mine(self, event: Event) -> bool:
+        """Raises `Conflict` if another task got this id first, unseen by `submit`: its run is not for this caller."""
+        if event.run_id != self.id:
+            return False
+        if self._fingerprint and event.data.get("fingerprint") not in (None, self._fingerprint):
+            raise id_is_taken(self.id)
+        return True
+
     def _is_last(self, event: Event) -> bool:
-        return event.run_id == self.id and event.type in ENDINGS
+        return self._is_mine(event) and event.type in ENDINGS
 
     async def _ended_by(self, cursor: str) -> bool:
         return any(self._is_last(event) and event.cursor <= cursor for event in await self.events())

@@ -44,7 +44,8 @@ async def _host() -> tuple[Host, Submitter]:
 
 async def run(agent: AgentSpec, submission: Submission, deps: object) -> Result:
     agent.model.check()
-    host, _ = await _host()
+    host, submitter = await _host()
+    await submitter.handle(submission)
     return await _Script(host, agent, submission, deps).run()
 
 

@@ -14,7 +14,7 @@ from trouper.bus.bus import Bus
 from trouper.bus.events import cursor_past
 from trouper.bus.lanes import TASK
 from trouper.bus.mail import Letter, Mail
-from trouper.errors import UsageError
+from trouper.errors import Conflict, UsageError
 from trouper.runtime.patience import patience
 from trouper.runtime.run import Run
 from trouper.values import digest
@@ -62,27 +62,40 @@ class _Reading:
         self.turn = asyncio.Lock()
         self._bus = bus
         self._address = address
+        self._forget()
+
+    def _forget(self) -> None:
         self._journaled, self._queued = Claims(), Claims()
         self._starts: dict[str, int] = {}  # The entry before each run's first.
         self._journal_seq = self._queue_seq = 0
+        self._reconnects = self._bus.connection.reconnects
 
     async def look(self, submission: Submission) -> tuple[bool, str]:
-        """Whether the run exists, and a cursor before its first event. Raises `Conflict`."""
+        """Whether the journal has the run, and a cursor before its first event. Raises `Conflict`."""
+        if submission.is_new and self._address.session is None:
+            return False, ""
+        head = await self._bus.journal.head(self._address)
+        if head.seq < self._journal_seq or self._reconnects != self._bus.connection.reconnects:
+            self._forget()  # The store may not be the one that was read.
+        try:
+            await self._check(submission)
+        except Conflict:
+            self._forget()  # A task that was seen in the queue may have been refused since.
+            await self._check(submission)
+        return submission.run_id in self._starts, cursor_past(self._starts.get(submission.run_id, head.seq))
+
+    async def _check(self, submission: Submission) -> None:
         _, _, run_id, task, is_new = submission
         # The queue first: a task leaves it only once the journal has it. A new id needs only the session's user.
         if not (is_new and self._journaled.is_opened):
             await self._read_queue(until_opened=is_new)
             await self._read_journal(until_opened=is_new)
         self._journaled.check(run_id, task)
-        if run_id not in self._starts:
+        if not self._journaled.fingerprints.get(run_id):
             self._queued.check(run_id, task, with_user=not self._journaled.is_opened)
-        if is_new:
-            return False, cursor_past((await self._bus.journal.head(self._address)).seq)
-        exists = run_id in self._journaled.fingerprints or run_id in self._queued.fingerprints
-        return exists, cursor_past(self._starts.get(run_id, self._journal_seq))
 
     async def _read_queue(self, *, until_opened: bool) -> None:
-        async for stored in self._bus.mailboxes.queued(self._address, self._queue_seq):
+        async for stored in self._bus.mailboxes.waiting(self._address, TASK, self._queue_seq):
             mail, _ = await self._bus.mailboxes.open(stored)
             with suppress(ValidationError):
                 task = Task.model_validate(mail.body)
@@ -114,28 +127,23 @@ class Submitter:
         self._readings: LRUCache[Address, _Reading] = LRUCache(_SESSIONS_REMEMBERED)
 
     async def submit(self, submission: Submission) -> Run:
-        address, id, run_id, _, is_new = submission
+        address, id, run_id, task, is_new = submission
         reading = self._reading(address)
         advice = f"The task may be stored: submit it again with id={id!r}, which is safe."
         async with patience(self._bus, advice), reading.turn:
-            exists, start = await self._look(reading, submission)
+            exists, start = await reading.look(submission)
             letter = Letter(address, TASK, submission.mail)
             if not exists and not await self._bus.mailboxes.post(letter, digest(run_id)) and not is_new:
                 await reading.look(submission)  # Another came first, by a moment.
-        return Run(self._bus, run_id, start)
+        return Run(self._bus, run_id, start, None if is_new else task.fingerprint)
 
     async def handle(self, submission: Submission) -> Run:
-        """For reading a run that the caller will host. Raises `Conflict` before any of another's is shown."""
+        """For a run that the caller will host. Raises `Conflict` if a task that was accepted first has its place."""
         reading = self._reading(submission.address)
         async with reading.turn:
-            _, start = await self._look(reading, submission)
-        return Run(self._bus, submission.run_id, start)
+            _, start = await reading.look(submission)
+        return Run(self._bus, submission.run_id, start, None if submission.is_new else submission.task.fingerprint)
 
     def _reading(self, address: Address) -> _Reading:
         reading = _Reading(self._bus, address)
         return reading if address.session is None else self._readings.setdefault(address, reading)
-
-    async def _look(self, reading: _Reading, submission: Submission) -> tuple[bool, str]:
-        if submission.is_new and submission.address.session is None:
-            return False, ""
-        return await reading.look(submission)

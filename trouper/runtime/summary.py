@@ -58,7 +58,7 @@ class RunInfo:
     def note(self, event: Event) -> None:
         data, self.updated = event.data, event.time
         match event.type:
-            case facts.RunQueued.type | facts.RunStarted.type:
+            case facts.RunQueued.type | facts.RunStarted.type | facts.RunSkipped.type:
                 self.user, self.labels, self.input = data["user"], data["labels"], data["input"]
             case facts.ModelReplied.type:
                 self.usage += Usage(**data["usage"])
@@ -75,8 +75,7 @@ class RunInfo:
             case Finished.type | Errored.type:
                 self.status, self.output, self.error = data["status"], data["output"], data["error"]
                 self.toolsets.clear()
-                return
-        if self.status != "queued" or event.type == facts.RunStarted.type:
+        if self.status in ("running", "waiting") or event.type == facts.RunStarted.type:
             self.status = "waiting" if self.approvals or self.toolsets else "running"
 
 

@@ -24,6 +24,12 @@ class RunStarted(Accepted, frozen=True):
     deadline: float | None
 
 
+class RunSkipped(Accepted, frozen=True):
+    """The task has come after its cancel."""
+
+    type = "agent.run.skipped"
+
+
 class RunJoined(RunFact, frozen=True):
     """The same task came again, from someone else who wants the answer."""
 

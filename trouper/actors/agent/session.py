@@ -70,11 +70,14 @@ class Session(Behavior):
             yield from [Refuse(mail, error)] if is_repeat else refuse(self._address, mail, error, fingerprint)
             return
 
+        fields = vars(task) | {"run_id": run_id, "fingerprint": fingerprint, "reply_to": mail.reply_to}
         if not is_repeat:
-            fields = {"run_id": run_id, "fingerprint": fingerprint, "reply_to": mail.reply_to}
-            accepted = facts.RunQueued.model_validate(vars(task) | fields)
+            accepted = facts.RunQueued.model_validate(fields)
             yield accepted if state.turn or state.queue else self._started(accepted, now)
-        elif mail.reply_to and run_id in state.results:
+            return
+        if state.claims.fingerprints[run_id] is None:
+            yield facts.RunSkipped.model_validate(fields)
+        if mail.reply_to and run_id in state.results:
             yield Reply(mail.reply_to, state.results[run_id].as_reply())
         elif mail.reply_to and mail.reply_to not in state.reply_to[run_id]:
             yield facts.RunJoined(run_id=run_id, reply_to=mail.reply_to)
@@ -166,7 +169,9 @@ class Session(Behavior):
         yield from self._calls.interrupt(turn)
 
     def _end(self, run_id: str, status: FinalStatus, **details: Any) -> Decisions:
-        ended = (Errored if status == "failed" else Finished)(run_id=run_id, status=status, **details)
+        ended = (Errored if status == "failed" else Finished)(
+            run_id=run_id, status=status, fingerprint=self.state.claims.fingerprints.get(run_id), **details
+        )
         subjects = self.state.reply_to.get(run_id, [])
         yield ended
         for subject in subjects:

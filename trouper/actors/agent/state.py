@@ -98,6 +98,8 @@ class SessionState:
                     self._accept(fact)
                 self.turn = Turn(fact)
                 self.messages.append(UserMessage(as_text(fact.input), fact.attachments))
+            case facts.RunSkipped():
+                self._claim(fact)
             case facts.RunJoined():
                 self.reply_to[fact.run_id].append(fact.reply_to)
             case Ended():
@@ -110,9 +112,12 @@ class SessionState:
                     self._close_turn(fact)
 
     def _accept(self, fact: facts.Accepted) -> None:
+        self._claim(fact)
+        self.reply_to[fact.run_id] = [fact.reply_to] if fact.reply_to else []
+
+    def _claim(self, fact: facts.Accepted) -> None:
         self.claims.add(fact.run_id, fact.fingerprint)
         self.claims.open(fact.user)
-        self.reply_to[fact.run_id] = [fact.reply_to] if fact.reply_to else []
 
     def _close_turn(self, ended: Ended) -> None:
         last = self.messages[-1]

@@ -49,6 +49,10 @@ class Task(Origin, frozen=True, extra="forbid"):
         return digest(json.dumps([self.input, files, self.user], sort_keys=True))
 
 
+def id_is_taken(run_id: str) -> Conflict:
+    return Conflict(f"The run {run_id} exists, with other input or another user. Submit this under a new id.")
+
+
 class Claims:
     """Who has a session, and which task has each of its ids."""
 
@@ -58,7 +62,7 @@ class Claims:
         self._user: str | None = None
 
     def add(self, run_id: str, fingerprint: str | None) -> None:
-        self.fingerprints.setdefault(run_id, fingerprint)
+        self.fingerprints[run_id] = self.fingerprints.get(run_id) or fingerprint
 
     def open(self, user: str | None) -> None:
         if not self.is_opened:
@@ -69,7 +73,7 @@ class Claims:
 
     def check(self, run_id: str, task: Task, *, with_user: bool = True) -> None:
         if (fingerprint := self.fingerprints.get(run_id)) and fingerprint != task.fingerprint:
-            raise Conflict(f"The run {run_id} exists, with other input or another user. Submit this under a new id.")
+            raise id_is_taken(run_id)
         if with_user and not self.admits(task.user):
             session = Address.of_run(run_id).session
             raise Conflict(f"The session {session!r} belongs to another user. Use a different session.")

@@ -133,21 +133,22 @@ class Activation:
         unfinished = owned or any(True for _ in behavior.advance(draft.now))
         anchor = self._anchor(ledger, draft) if unfinished else None
         entry = draft.entry(self.host.id, owned=owned, anchor=anchor)
+        patient = ledger.head.entry.owner == self.host.id  # Until then nothing is at stake, and a full store refuses.
 
         # A crash after either leaves a wake-up for an actor that has no use for it.
         if unfinished and not anchor and not self._guard:
-            self._guard = await mailboxes.wake(self.address, draft.now + self.host.timing.lease)
+            self._guard = await mailboxes.wake(self.address, draft.now + self.host.timing.lease, patient=patient)
         if entry and not unfinished and (deadline := behavior.deadline()) and deadline != ledger.timer:
             await mailboxes.wake(self.address, deadline)
             ledger.timer = deadline
 
         if entry:
-            await self._append(ledger, entry)  # Before this, a crash loses nothing: all will be redelivered.
+            await self._append(ledger, entry, patient)  # Before this, a crash only causes a redelivery.
         for order in draft.orders:  # From here on, a crash leaves these effects in doubt.
             self._effects.carry_out(order)
         if entry and entry.outbox:
             await mailboxes.send(entry.outbox, ledger.head.seq)  # The next owner sends it again.
-        await self._settle(ledger, draft)  # Last: dying any earlier only causes a redelivery.
+        await self._settle(ledger, draft)  # Last, so that the anchor outlives all of the above.
         if not unfinished and self._guard:
             guard, self._guard = self._guard, None
             await mailboxes.remove(guard)
@@ -157,9 +158,9 @@ class Activation:
         held = (position for position in draft.taken if position in self.inbox.tickets)
         return ledger.head.entry.anchor or next(held, None) or next(iter(draft.taken), None)
 
-    async def _append(self, ledger: Ledger, entry: Entry) -> None:
+    async def _append(self, ledger: Ledger, entry: Entry, patient: bool) -> None:
         began, previous = time.monotonic(), ledger.cursor
-        committed = await self.bus.journal.append(self.address, entry, ledger.head.seq)
+        committed = await self.bus.journal.append(self.address, entry, ledger.head.seq, patient=patient)
         ledger.move_to(committed)
         for index, record in enumerate(entry.records):
             cursor = cursor_at(committed.seq, index)

@@ -25,39 +25,46 @@ def fail(message: str) -> NoReturn:
 
 
 def asynchronous(command: AsyncCommand) -> Callable[..., None]:
-    """SIGINT or SIGTERM cancels the command, and a second signal ends the process at once."""
-
     @wraps(command)
     def run(**arguments: Any) -> None:
         import asyncio
 
         from trouper.loops import new_loop
 
-        async def main() -> None:
-            task, loop = asyncio.current_task(), asyncio.get_running_loop()
-            assert task is not None
-
-            def on_signal(number: int, _: object) -> None:
-                if signals:
-                    os._exit(128 + number)
-                signals.append(number)
-                loop.call_soon_threadsafe(task.cancel)
-
-            for number in (signal.SIGINT, signal.SIGTERM):
-                signal.signal(number, on_signal)
-            await command(**arguments)
-
-        signals: list[int] = []
         output.show_logs()
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # Most commands have nothing to tidy up.
         try:
             with asyncio.Runner(loop_factory=new_loop) as runner:
-                runner.run(main())
+                runner.run(command(**arguments))
         except TrouperError as error:
             fail(str(error))
+
+    return run
+
+
+def stoppable(command: AsyncCommand) -> Callable[..., None]:
+    """SIGINT or SIGTERM cancels the command, and a second signal ends the process at once."""
+
+    @wraps(command)
+    async def run(**arguments: Any) -> None:
+        import asyncio
+
+        def on_signal(number: int, _: object) -> None:
+            if signals:
+                os._exit(128 + number)
+            signals.append(number)
+            task.get_loop().call_soon_threadsafe(task.cancel)
+
+        signals: list[int] = []
+        task = asyncio.create_task(command(**arguments))
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, on_signal)
+        try:
+            await task
         except asyncio.CancelledError:
             raise typer.Exit(128 + signals[0]) from None
 
-    return run
+    return asynchronous(run)
 
 
 async def until_signalled(seconds: float | None = None) -> bool:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from trouper.runtime.cli import output
-from trouper.runtime.cli.command import Json, Namespace, Url, asynchronous, fail, until_signalled
+from trouper.runtime.cli.command import Json, Namespace, Url, fail, stoppable, until_signalled
 
 if TYPE_CHECKING:
     from trouper.runtime.worker import Worker
@@ -49,7 +49,7 @@ def worker(
     _work(worker=made)
 
 
-@asynchronous
+@stoppable
 async def _work(worker: "Worker") -> None:
     async with worker:
         output.say(f"Worker {worker.id} is ready. It hosts {', '.join(worker.kinds)}.")
@@ -61,7 +61,7 @@ async def _work(worker: "Worker") -> None:
     last_resort.start()
 
 
-@asynchronous
+@stoppable
 async def broker(
     listen: Annotated[str | None, Option(metavar="HOST:PORT", help="By default a free port on loopback.")] = None,
     as_json: Json = False,
@@ -93,7 +93,7 @@ async def broker(
     embedded.leave()
 
 
-@asynchronous
+@stoppable
 async def demo(
     model: Annotated[str | None, Option(help="A real model, such as openai:gpt-4o-mini, for the scripted one.")] = None,
     runs: Annotated[int | None, Option(min=1, max=10_000, help="By default 60, or 12 with a real model.")] = None,
