@@ -30,7 +30,7 @@ def plain(value: object, what: str) -> Any:
         check_size(len(encoded), what)
         return encoded.decode()
     try:
-        encoded = to_json(value, by_alias=True)
+        encoded = to_json(value)
         check_size(len(encoded), what)
         return from_json(encoded)
     except TooLarge:

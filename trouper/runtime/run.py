@@ -154,18 +154,17 @@ class Run:
 
     async def _mention_missing_workers(self, run: RunInfo | None) -> None:
         for name in {self.address.name, *(run.toolsets.values() if run else ())} - self._missed:
-            if not await self._bus.roster.is_hosted(name) and not (
-                name == self.address.name and await self._is_owned()
-            ):
+            if not await self._is_served(name):
                 self._missed.add(name)
                 log.warning("%s", await no_worker(self._bus, name))
 
-    async def _is_owned(self) -> bool:
-        """A script hosts its run without answering the roll call."""
-        owner = (await self._bus.journal.head(self.address)).entry.owner
-        return (
-            owner is not None and await self._bus.roster.offer(owner, Offer(self.address, []), 1) is not Answer.ABSENT
-        )
+    async def _is_served(self, name: str) -> bool:
+        roster = self._bus.roster
+        if await roster.is_hosted(name):
+            return True
+        # A script hosts its own run without answering the roll call.
+        owner = (await self._bus.journal.head(self.address)).entry.owner if name == self.address.name else None
+        return owner is not None and await roster.offer(owner, Offer(self.address, []), 1) is not Answer.ABSENT
 
 
 async def no_worker(bus: Bus, name: str) -> str:

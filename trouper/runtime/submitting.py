@@ -38,7 +38,7 @@ class Submission(NamedTuple):
     id: str
     run_id: str
     task: Task
-    is_new: bool  # The id was made just now, so there can be no such run yet.
+    fingerprint: str | None  # None if the id was made just now, so that there is no other task to tell this from.
 
     @classmethod
     def of(
@@ -48,7 +48,12 @@ class Submission(NamedTuple):
             raise UsageError(f"A run has no option {min(unknown)!r}. It has: {', '.join(TaskOptions.__annotations__)}.")
         chosen = new_id() if id is None else id
         address = Address.solo(name, chosen) if session is None else Address.of(name, session)
-        return cls(address, chosen, address.run_id(chosen), Task.of(input, **details), id is None)
+        run_id, task = address.run_id(chosen), Task.of(input, **details)
+        return cls(address, chosen, run_id, task, None if id is None else task.fingerprint)
+
+    @property
+    def is_new(self) -> bool:
+        return self.fingerprint is None
 
     @property
     def mail(self) -> Mail:
@@ -85,14 +90,15 @@ class _Reading:
         return submission.run_id in self._starts, cursor_past(self._starts.get(submission.run_id, head.seq))
 
     async def _check(self, submission: Submission) -> None:
-        _, _, run_id, task, is_new = submission
+        _, _, run_id, task, fingerprint = submission
+        is_new = submission.is_new
         # The queue first: a task leaves it only once the journal has it. A new id needs only the session's user.
         if not (is_new and self._journaled.is_opened):
             await self._read_queue(until_opened=is_new)
             await self._read_journal(until_opened=is_new)
-        self._journaled.check(run_id, task)
+        self._journaled.check(run_id, fingerprint, task.user)
         if not self._journaled.fingerprints.get(run_id):
-            self._queued.check(run_id, task, with_user=not self._journaled.is_opened)
+            self._queued.check(run_id, fingerprint, task.user, with_user=not self._journaled.is_opened)
 
     async def _read_queue(self, *, until_opened: bool) -> None:
         async for stored in self._bus.mailboxes.waiting(self._address, TASK, self._queue_seq):
@@ -127,22 +133,22 @@ class Submitter:
         self._readings: LRUCache[Address, _Reading] = LRUCache(_SESSIONS_REMEMBERED)
 
     async def submit(self, submission: Submission) -> Run:
-        address, id, run_id, task, is_new = submission
+        address, id, run_id, _, fingerprint = submission
         reading = self._reading(address)
         advice = f"The task may be stored: submit it again with id={id!r}, which is safe."
         async with patience(self._bus, advice), reading.turn:
             exists, start = await reading.look(submission)
             letter = Letter(address, TASK, submission.mail)
-            if not exists and not await self._bus.mailboxes.post(letter, digest(run_id)) and not is_new:
+            if not exists and not await self._bus.mailboxes.post(letter, digest(run_id)) and not submission.is_new:
                 await reading.look(submission)  # Another came first, by a moment.
-        return Run(self._bus, run_id, start, None if is_new else task.fingerprint)
+        return Run(self._bus, run_id, start, fingerprint)
 
     async def handle(self, submission: Submission) -> Run:
         """For a run that the caller will host. Raises `Conflict` if a task that was accepted first has its place."""
         reading = self._reading(submission.address)
         async with reading.turn:
             _, start = await reading.look(submission)
-        return Run(self._bus, submission.run_id, start, None if submission.is_new else submission.task.fingerprint)
+        return Run(self._bus, submission.run_id, start, submission.fingerprint)
 
     def _reading(self, address: Address) -> _Reading:
         reading = _Reading(self._bus, address)

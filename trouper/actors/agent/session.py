@@ -64,7 +64,7 @@ class Session(Behavior):
         try:
             task = self._task_in(mail)
             fingerprint = task.fingerprint
-            state.claims.check(run_id, task)
+            state.claims.check(run_id, fingerprint, task.user)
             task = task if is_repeat else self._agent.checked(task)
         except (UsageError, Conflict) as error:
             yield from [Refuse(mail, error)] if is_repeat else refuse(self._address, mail, error, fingerprint)

@@ -20,7 +20,7 @@ from trouper.providers.model import Model
 from trouper.values import accepts, adapter, plain, typed
 
 Instructions: TypeAlias = str | Callable[[Context], str | Awaitable[str]]
-_YEARS = 10**9  # About thirty, in seconds. The broker's timers overflow not far beyond.
+_MOST_SECONDS = 10**9  # About thirty years. The broker's timers overflow not far beyond.
 ToolSource: TypeAlias = Callable[..., Any] | Toolset | Remote
 
 
@@ -42,8 +42,10 @@ class Limits:
         for name in ("steps", "parallel_tools", "result_chars"):
             if not (isinstance(value := getattr(self, name), int) and value > 0):
                 raise UsageError(f"Limits({name}=...) must be a whole number above zero, not {value!r}.")
-        if self.seconds is not None and not (isinstance(self.seconds, int | float) and 0 < self.seconds <= _YEARS):
-            raise UsageError(f"Limits(seconds=...) must be None, or above zero and at most {_YEARS:,}.")
+        if self.seconds is not None and not (
+            isinstance(self.seconds, int | float) and 0 < self.seconds <= _MOST_SECONDS
+        ):
+            raise UsageError(f"Limits(seconds=...) must be None, or above zero and at most {_MOST_SECONDS:,}.")
 
 
 class AgentSpec:

@@ -71,9 +71,9 @@ class Claims:
     def admits(self, user: str | None) -> bool:
         return not self.is_opened or user == self._user
 
-    def check(self, run_id: str, task: Task, *, with_user: bool = True) -> None:
-        if (fingerprint := self.fingerprints.get(run_id)) and fingerprint != task.fingerprint:
+    def check(self, run_id: str, fingerprint: str | None, user: str | None, *, with_user: bool = True) -> None:
+        if self.fingerprints.get(run_id) not in (None, fingerprint):
             raise id_is_taken(run_id)
-        if with_user and not self.admits(task.user):
+        if with_user and not self.admits(user):
             session = Address.of_run(run_id).session
             raise Conflict(f"The session {session!r} belongs to another user. Use a different session.")
