@@ -92,7 +92,7 @@ async def test_a_session_belongs_to_the_user_who_opened_it(client, serve, echo):
     ("options", "message"),
     [
         ({"agent": "no.dots"}, "not a valid name"),
-        ({"sesion": "s"}, "no option 'sesion'. It has: session"),
+        ({"sesion": "s"}, "no option 'sesion'. It has: .*session"),
         ({"session": ""}, "1 to 1,000 bytes"),
         ({"id": "x" * 1001}, "1 to 1,000 bytes"),
         ({"id": "\udcff"}, "not valid Unicode"),
@@ -235,7 +235,7 @@ async def test_tap_replays_then_follows_with_no_gap_or_repeat_across_a_broker_re
         await asyncio.gather(*(run.result() for run in runs))
 
     await fail(5)
-    tapped = asyncio.create_task(take(client.tap("*.error", since="10m"), 3 * 45))
+    tapped = asyncio.create_task(take(client.tap("*.error", since="10m"), 4 * 45))
     untouched = asyncio.create_task(take(client.tap("*.error", since="10m", name="late"), 1))
     failing = asyncio.create_task(fail(35))
     await first(client.tap(), "agent.run.error")
@@ -243,7 +243,12 @@ async def test_tap_replays_then_follows_with_no_gap_or_repeat_across_a_broker_re
     await failing
     await fail(5)
     assert await tapped == [event async for event in client.tap("*.error", follow=False)]
-    assert {each.type for each in await tapped} == {"tool.call.error", "llm.call.error", "agent.run.error"}
+    assert {each.type for each in await tapped} == {
+        "tool.call.error",
+        "llm.call.error",
+        "mail.error",
+        "agent.run.error",
+    }
     await serve(Agent("late", model=ScriptedModel()))
     run = await client.submit("late", "Hi")
     assert (await untouched)[0].run_id == run.id

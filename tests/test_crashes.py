@@ -355,14 +355,6 @@ async def test_ctrl_c_cancels_a_scripts_run(client, processes, text):
     assert (await client.run("shop:ada:job").info()).status == "cancelled"
 
 
-async def test_a_tool_that_always_kills_its_worker_is_given_up(hasty, client, processes):
-    run = await client.submit("shop", "explode now")
-    for _ in range(10):
-        assert (await (await processes.start("worker", APPS / "shop.py")).finished()).code == 9
-    await processes.worker("shop.py")
-    assert (UNKNOWN in (await run.result()).output, len(effects())) == (True, 10)
-
-
 async def test_a_script_that_gives_up_spares_the_turn_it_was_finishing_and_queues_nothing(hasty, client, processes):
     from tests.apps.shop import shop
 

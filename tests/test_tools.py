@@ -13,7 +13,7 @@ import pytest
 from pydantic import BaseModel, Field
 
 from trouper import Agent, Context, Limits, Toolset, UsageError, remote, tool
-from trouper.actors.tools.context import Origin
+from trouper.actors.runs.task import Origin
 from trouper.actors.tools.executor import Call, execute
 from trouper.testing import ScriptedModel
 from trouper.values import MAX_PAYLOAD

@@ -80,7 +80,7 @@ async def test_a_run_that_waits_for_a_toolset_is_on_no_worker(client, serve):
     await first(run.stream(), "tool.call.before")
 
     async def is_idle():
-        return [each.active for each in await client.workers()] == [0] and not await client.backlog()
+        return [each.active for each in await client.workers()] == [0] and await client.backlog() == {"box": 1}
 
     await until(is_idle)
     assert list((await run.info()).toolsets.values()) == ["box"]

@@ -6,7 +6,10 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from trouper.actors.agent.spec import Limits
     from trouper.actors.custom.actor import Actor, ActorContext, handler
-    from trouper.actors.runs import Result, RunFailed, RunWaiting
+    from trouper.actors.kernel.dead import DeadLetter
+    from trouper.actors.runs.result import Result, RunFailed, RunWaiting
+    from trouper.actors.subscriptions import subscribe
+    from trouper.actors.supervisor.spec import Supervisor
     from trouper.actors.tools.context import Context
     from trouper.actors.tools.tool import Tool, tool
     from trouper.actors.tools.toolset import Toolset, remote
@@ -28,6 +31,7 @@ if TYPE_CHECKING:
     from trouper.runtime.agent import Agent
     from trouper.runtime.client import Client
     from trouper.runtime.connecting import SyncClient, connect
+    from trouper.runtime.groups import Group, Item
     from trouper.runtime.run import Run
     from trouper.runtime.summary import RunInfo
     from trouper.runtime.worker import Worker
@@ -42,7 +46,10 @@ __all__ = [
     "Client",
     "Conflict",
     "Context",
+    "DeadLetter",
     "Event",
+    "Group",
+    "Item",
     "Limits",
     "Model",
     "ModelError",
@@ -53,6 +60,7 @@ __all__ = [
     "RunInfo",
     "RunWaiting",
     "StoreFull",
+    "Supervisor",
     "SyncClient",
     "TooLarge",
     "Tool",
@@ -65,13 +73,17 @@ __all__ = [
     "connect",
     "handler",
     "remote",
+    "subscribe",
     "tool",
 ]
 
 # Each name is imported on first use, so that `trouper --help` need not load the runtime.
 _HOMES = {
     "actors.agent.spec": ("Limits",),
-    "actors.runs": ("Result", "RunFailed", "RunWaiting"),
+    "actors.kernel.dead": ("DeadLetter",),
+    "actors.subscriptions": ("subscribe",),
+    "actors.supervisor.spec": ("Supervisor",),
+    "actors.runs.result": ("Result", "RunFailed", "RunWaiting"),
     "actors.custom.actor": ("Actor", "ActorContext", "handler"),
     "actors.tools.context": ("Context",),
     "actors.tools.tool": ("Tool", "tool"),
@@ -94,6 +106,7 @@ _HOMES = {
     "runtime.agent": ("Agent",),
     "runtime.client": ("Client",),
     "runtime.connecting": ("SyncClient", "connect"),
+    "runtime.groups": ("Group", "Item"),
     "runtime.run": ("Run",),
     "runtime.summary": ("RunInfo",),
     "runtime.worker": ("Worker",),

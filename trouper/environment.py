@@ -7,6 +7,7 @@ from dotenv import dotenv_values
 
 from trouper.errors import UsageError
 
+_SECRETS = ("NATS_", "OPENAI_API_KEY", "TROUPER_")
 _MARKS = ("trouper.toml", "pyproject.toml", ".git", ".trouper")
 
 
@@ -29,3 +30,8 @@ def variables() -> dict[str, str]:
     except (OSError, UnicodeError) as error:
         raise UsageError(f"Cannot read {file}: {error}. It must be readable UTF-8 text.") from None
     return {name: value for source in (saved, os.environ) for name, value in source.items() if value}
+
+
+def without_secrets() -> dict[str, str]:
+    """The environment for a process that runs a tool: no way to reach the broker, and no provider's key."""
+    return {name: value for name, value in os.environ.items() if not name.startswith(_SECRETS)}

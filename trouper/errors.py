@@ -1,5 +1,7 @@
 """Errors, sorted by what the caller should do next."""
 
+import traceback
+
 
 class TrouperError(Exception):
     """The root of every error that Trouper raises on purpose. The message names the cause and the fix."""
@@ -18,7 +20,7 @@ class Conflict(TrouperError):
 
 
 class NotFound(TrouperError, LookupError):
-    """No such run or approval request."""
+    """No such run, approval request, dead letter, group or schedule."""
 
 
 class BrokerError(TrouperError):
@@ -52,6 +54,11 @@ class ModelError(TrouperError):
         self.status = status
         self.transient = transient
         self.retry_after = retry_after
+
+
+def trace(error: BaseException) -> str:
+    """A traceback without the chain of causes, whose messages may hold what this one's has had removed."""
+    return "".join(["Traceback (most recent call last):\n", *traceback.format_tb(error.__traceback__), explain(error)])
 
 
 def explain(error: BaseException) -> str:

@@ -1,10 +1,14 @@
 """Event loops, and resources that live as long as one does."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Hashable, Iterable
+import concurrent.futures
+import threading
+from collections.abc import AsyncIterable, Awaitable, Callable, Hashable, Iterable
 from contextlib import AbstractAsyncContextManager
-from contextvars import Context
+from contextvars import Context, copy_context
 from typing import Any, Generic, TypeVar
+
+from trouper.errors import explain
 
 K = TypeVar("K", bound=Hashable)
 T = TypeVar("T")
@@ -19,7 +23,7 @@ def new_loop() -> asyncio.AbstractEventLoop:
     return uvloop.new_event_loop()
 
 
-async def cancel(tasks: Iterable[asyncio.Task[Any]]) -> None:
+async def cancel(tasks: Iterable[asyncio.Future[Any]]) -> None:
     """Cancel tasks and wait until they have ended."""
     tasks = list(tasks)
     for task in tasks:
@@ -31,6 +35,20 @@ def is_being_cancelled() -> bool:
     """False in a task whose own code raised `CancelledError`, as by awaiting something cancelled."""
     task = asyncio.current_task()
     return task is not None and task.cancelling() > 0
+
+
+async def each_of(items: AsyncIterable[T], work: Callable[[T], Awaitable[object]], at_once: int = 64) -> None:
+    """Work through a stream of any length, a few items at a time. The first error ends it."""
+    running: set[asyncio.Future[object]] = set()
+    try:
+        async for item in items:
+            if len(running) >= at_once:
+                done, running = await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
+                await asyncio.gather(*done)
+            running.add(asyncio.ensure_future(work(item)))
+        await asyncio.gather(*running)
+    finally:
+        await cancel(running)
 
 
 async def within(seconds: float | None, waiting: Awaitable[object]) -> bool:
@@ -73,3 +91,18 @@ class PerLoop(Generic[K, T]):
         finally:
             opened.cancel()
             del self._held[opened.get_loop(), key]
+
+
+def in_thread(invoke: Callable[[], Any]) -> asyncio.Future[Any]:
+    """A thread of its own: a pool would make tools queue behind one that hangs, and hold up the exit."""
+    done: concurrent.futures.Future[Any] = concurrent.futures.Future()
+    done.set_running_or_notify_cancel()
+
+    def work() -> None:
+        try:
+            done.set_result(invoke())
+        except BaseException as error:  # noqa: BLE001 - Raised again on the loop.
+            done.set_exception(RuntimeError(explain(error)) if isinstance(error, StopIteration) else error)
+
+    threading.Thread(target=copy_context().run, args=(work,), daemon=True).start()
+    return asyncio.wrap_future(done)

@@ -57,7 +57,9 @@ async def block(item: str) -> str:
 @tool(idempotent=True)
 def explode(item: str) -> str:
     note(f"explode {item}")
-    os._exit(9)
+    if not Path("release").exists():
+        os._exit(9)
+    return "defused"
 
 
 async def script(request):
@@ -66,6 +68,8 @@ async def script(request):
     steps = [step.split() for step in task.split(";") if " " in step.strip()]
     note(f"{task} | {len(results)}", "bought")
     await asyncio.sleep(PAUSE)
+    if task == "implode":
+        os._exit(9)
     if task == "think":
         await wait_for_release()
     if len(results) < len(steps):
@@ -79,6 +83,7 @@ tools = [
     fetch,
     block,
     explode,
+    tool(explode, name="explode_once", idempotent=False),
     tool(hold),
     tool(hold, name="hold_again", idempotent=True),
     tool(hold, name="hold_asking", on_crash="ask"),
@@ -102,6 +107,8 @@ class Log(Actor):
 
     @handler
     def append(self, message: Append) -> int:
+        if message.item == "explode":
+            explode(message.item)
         self.items.append(message.item)
         return len(self.items)
 

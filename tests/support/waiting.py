@@ -32,5 +32,18 @@ async def types(run):
     return [event.type for event in await run.events()]
 
 
+async def reaches(run, status):
+    async def look():
+        return info if (info := await run.info()).status == status else None
+
+    return await until(look)
+
+
+async def the_dead_letter(client):
+    """It is stored a moment after the failure is announced."""
+    (letter,) = await until(client.dead_letters)
+    return letter
+
+
 async def logged(caplog, text):
     await until(lambda: text in caplog.text)

@@ -10,6 +10,7 @@ from trouper.errors import UsageError
 MAX_KEY_BYTES = 1000  # Encoded, it must fit the broker's 4,096-byte protocol line.
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_-]{0,63}")
 _SOLO = "@"
+SYSTEM = "$"  # Begins the names of the actors that every worker hosts. No user's name can.
 
 
 def new_id() -> str:
@@ -58,8 +59,8 @@ class Address(NamedTuple):
         match run_id.split(":"):
             case [name, id]:
                 return cls.solo(name, unquote(id))
-            case [name, session, _]:
-                return cls.of(name, unquote(session))
+            case [name, key, _]:
+                return cls.solo(name, unquote(key[1:])) if key.startswith(_SOLO) else cls.of(name, unquote(key))
         raise UsageError(f"{run_id!r:.80} is not a run id, which reads NAME:ID or NAME:SESSION:ID.")
 
     @property
@@ -67,8 +68,9 @@ class Address(NamedTuple):
         return None if self.key.startswith(_SOLO) else unquote(self.key)
 
     def run_id(self, id: str) -> str:
-        session = "" if self.key.startswith(_SOLO) else f"{self.key}:"
-        return f"{self.name}:{session}{encode(id, 'id')}"
+        """A run without a session needs no key, unless it is a later attempt at the same address."""
+        encoded = encode(id, "id")
+        return f"{self.name}:{encoded}" if self.key == _SOLO + encoded else f"{self.name}:{self.key}:{encoded}"
 
     def __str__(self) -> str:
         return f"{self.name}:{self.key.removeprefix(_SOLO)}"

@@ -1,30 +1,35 @@
-"""Payloads too large for one message, kept in the NATS object store."""
+"""Payloads too large for one message, kept in pieces under a subject that says when they were stored, and for what."""
 
-import asyncio
+import time
+from collections.abc import AsyncIterator
 from typing import NamedTuple
 
-import nats.errors
-from nats.js import api
-from nats.js.errors import APIError, BucketNotFoundError
-
 from trouper.bus.address import new_id
+from trouper.bus.census import subject_counts
 from trouper.bus.replay import scan
-from trouper.bus.streams import Streams, refusal
-from trouper.errors import Unreadable
+from trouper.bus.streams import Streams
+from trouper.bus.subjects import Subjects
+from trouper.errors import StoreFull, Unreadable
 
 _HEADROOM = 8 * 1024  # The broker counts headers towards its limit, and hangs up on whoever passes it.
 
 
 class Blob(NamedTuple):
-    name: str
-    chunks: str
-    size: int
+    subject: str
+    pieces: list[int]  # A resend may have stored a piece twice, so they are named.
+
+
+class Listed(NamedTuple):
+    subject: str
+    time: float
+    stored_for: str  # The subject of the message that was to point to it.
 
 
 class Blobs:
-    def __init__(self, streams: Streams, bucket: str) -> None:
+    def __init__(self, streams: Streams, subjects: Subjects) -> None:
         self._streams = streams
-        self._bucket = bucket
+        self._subjects = subjects
+        self._stream = subjects.blob_stream
 
     @property
     def largest_message(self) -> int:
@@ -35,34 +40,31 @@ class Blobs:
         """Anything larger goes here."""
         return min(256 * 1024, self.largest_message)
 
-    async def put(self, data: bytes) -> Blob:
-        connection = self._streams.connection
-        options = api.ObjectMetaOptions(max_chunk_size=self.threshold)
-        while True:
-            await connection.up.wait()
-            jetstream = connection.client.jetstream()
-            try:
-                try:
-                    store = await jetstream.object_store(self._bucket)
-                except BucketNotFoundError:
-                    store = await jetstream.create_object_store(self._bucket)
-                name = new_id()  # New for each attempt: two puts of one name damage each other.
-                stored = await store.put(name, data, api.ObjectMeta(name=name, options=options))
-                return Blob(name, stored.nuid, len(data))
-            except APIError as error:
-                if error.err_code != 10008:
-                    raise refusal(error.err_code, error.description) from None
-            except nats.errors.Error:
-                pass
-            await asyncio.sleep(0.2)
+    async def put(self, data: bytes, stored_for: str) -> Blob:
+        id, size = f"{int(time.time())}-{new_id()}", self.threshold
+        blob = Blob(self._subjects.blob(f"{id}.{stored_for}"), [])
+        try:
+            for at in range(0, len(data), size):
+                ack = await self._streams.store(blob.subject, data[at : at + size], {"Nats-Msg-Id": f"{id}.{at}"})
+                blob.pieces.append(ack["seq"])
+        except StoreFull:
+            await self.delete(blob.subject)
+            raise
+        return blob
 
     async def get(self, blob: Blob) -> bytes:
-        # nats-py's own `get` waits without end if the connection drops or a chunk is gone.
-        subject = f"$O.{self._bucket}.C.{blob.chunks}"
-        data = b"".join([chunk.data async for chunk in scan(self._streams, f"OBJ_{self._bucket}", subject)])
-        if len(data) != blob.size:
+        wanted = set(blob.pieces)
+        pieces = [each.data async for each in scan(self._streams, self._stream, blob.subject) if each.seq in wanted]
+        if len(pieces) != len(wanted):
             raise Unreadable(
-                f"Object {blob.name} in {self._bucket} holds {len(data):,} of its {blob.size:,} bytes. "
-                "Restore it from a backup."
+                f"{self._stream} holds {len(pieces)} of a blob's {len(wanted)} pieces. Restore it from a backup."
             )
-        return data
+        return b"".join(pieces)
+
+    async def delete(self, subject: str) -> None:
+        await self._streams.api(f"STREAM.PURGE.{self._stream}", {"filter": subject})
+
+    async def listed(self) -> AsyncIterator[Listed]:
+        async for subject, _ in subject_counts(self._streams, self._stream):
+            _, _, id, stored_for = subject.split(".", 3)
+            yield Listed(subject, int(id.partition("-")[0]), stored_for)

@@ -8,11 +8,14 @@ from trouper.bus.envelope import Envelopes
 from trouper.bus.events import Events
 from trouper.bus.journal import Journal
 from trouper.bus.mailboxes import Mailboxes
+from trouper.bus.notes import Notes
 from trouper.bus.replies import Replies
+from trouper.bus.room import Room
 from trouper.bus.roster import Roster
 from trouper.bus.streams import Streams
 from trouper.bus.subjects import Subjects
 from trouper.bus.tickets import Tickets
+from trouper.bus.watches import Watches
 
 
 class Bus:
@@ -20,10 +23,13 @@ class Bus:
         self.subjects = subjects = Subjects(namespace)
         self.connection = connection = Connection(url, token)
         self.streams = streams = Streams(connection, subjects)
-        blobs = Blobs(streams, subjects.blob_bucket)
+        self.blobs = blobs = Blobs(streams, subjects)
         envelopes = Envelopes(blobs)
         self.journal = Journal(streams, subjects, envelopes)
-        self.mailboxes = Mailboxes(streams, subjects, envelopes, blobs)
+        self.notes = Notes(streams, subjects, envelopes)
+        self.mailboxes = Mailboxes(streams, subjects, envelopes, blobs, self.notes)
+        self.room = Room(streams, subjects)
+        self.watches = Watches(streams, subjects)
         self.tickets = Tickets(streams, subjects)
         self.events = Events(connection, subjects, self.journal, blobs)
         self.replies = Replies(connection)

@@ -1,4 +1,4 @@
-"""The stored form of mail, journal entries and dead letters.
+"""The stored form of mail, journal entries and notes.
 
 byte 0   0xC1, which begins neither UTF-8 text nor msgpack
 byte 1   the format version
@@ -24,24 +24,28 @@ class Envelopes:
     def __init__(self, blobs: Blobs) -> None:
         self._blobs = blobs
 
-    async def seal(self, value: object) -> bytes:
+    async def seal(self, value: object, subject: str) -> bytes:
         packed = _pack(value)
         if len(packed) <= self._blobs.threshold:
             return _INLINE + packed
-        return _IN_BLOB + _pack(await self._blobs.put(packed))
+        return _IN_BLOB + _pack(await self._blobs.put(packed, subject))
 
     async def open(self, kind: type[T], data: bytes) -> T:
         if data.startswith(_INLINE):
             return _unpack(kind, data[3:])
-        if data.startswith(_IN_BLOB):
-            return _unpack(kind, await self._blobs.get(_unpack(Blob, data[3:])))
+        if blob := blob_of(data):
+            return _unpack(kind, await self._blobs.get(blob))
         if data.startswith(MARK) and len(data) > 2 and data[1] > VERSION:
             raise Unreadable(f"It is in format {data[1]}, and this Trouper reads {VERSION}. Upgrade Trouper.")
         raise Unreadable("It is not in Trouper's format. Only Trouper may publish to its internal subjects.")
 
-    @staticmethod
-    def size(data: bytes) -> int:
-        return _unpack(Blob, data[3:]).size if data.startswith(_IN_BLOB) else len(data)
+    def size(self, data: bytes) -> int:
+        """Roughly, for one in a blob."""
+        return len(blob.pieces) * self._blobs.threshold if (blob := blob_of(data)) else len(data)
+
+
+def blob_of(data: bytes) -> Blob | None:
+    return _unpack(Blob, data[3:]) if data.startswith(_IN_BLOB) else None
 
 
 def _pack(value: object) -> bytes:

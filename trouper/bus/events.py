@@ -58,7 +58,7 @@ def resume_at(cursor: str) -> int:
 
 
 def events_in(committed: Committed, after: str = "") -> Iterator[Event]:
-    address, seq, entry, _ = committed
+    address, seq, entry, *_ = committed
     for index, (type, run_id, data) in enumerate(entry.records):
         if (cursor := cursor_at(seq, index)) > after:
             yield Event(type, address.name, address.session, run_id, entry.time, cursor, data)

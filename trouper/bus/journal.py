@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from trouper.bus.address import Address
-from trouper.bus.envelope import Envelopes
+from trouper.bus.envelope import Envelopes, blob_of
 from trouper.bus.mail import Outbox, Position
 from trouper.bus.replay import replay, scan
 from trouper.bus.streams import WRONG_SEQUENCE, Refused, Stored, Streams, wait_for_room
@@ -15,6 +15,7 @@ from trouper.bus.subjects import Subjects
 from trouper.errors import Unreadable
 
 log = logging.getLogger("trouper")
+TOMBSTONE = "pruned"
 
 
 class Record(NamedTuple):
@@ -35,10 +36,18 @@ class Entry(NamedTuple):
     cursors: dict[str, int]  # The last message taken from each lane.
     records: list[Record]
     outbox: Outbox | None
+    timer: float | None = None  # The time for which a wake-up is set.
+    base: int = 0  # The state can be folded from the entries after this one.
+    snapshot: dict[str, Any] | None = None  # The state after this entry. It stands in for all before.
 
     @property
     def owner(self) -> str | None:
         return self.writer if self.owned else None
+
+    @property
+    def is_tombstone(self) -> bool:
+        """The journal was pruned. This stays, as an empty subject would accept a stale first writer."""
+        return self.writer == TOMBSTONE
 
     def has_taken(self, position: Position) -> bool:
         return position.seq <= self.cursors.get(position.lane, 0)
@@ -49,6 +58,8 @@ class Committed(NamedTuple):
     seq: int
     entry: Entry
     size: int
+    stored_at: float = 0  # By the broker's clock.
+    blob: str | None = None
 
 
 class Fenced(Exception):
@@ -64,10 +75,9 @@ class Journal:
 
     async def append(self, address: Address, entry: Entry, after: int, *, patient: bool = True) -> Committed:
         """Store `entry` if the journal ends at `after`, else raise `Fenced`. If `patient`, outwait a full store."""
-        data = await wait_for_room(address, partial(self._envelopes.seal, entry), patient=patient)
-        seq = await wait_for_room(
-            address, partial(self._store, self._subjects.journal(address), data, after), patient=patient
-        )
+        subject = self._subjects.journal(address)
+        data = await wait_for_room(address, partial(self._envelopes.seal, entry, subject), patient=patient)
+        seq = await wait_for_room(address, partial(self._store, subject, data, after), patient=patient)
         return Committed(address, seq, entry, self._envelopes.size(data))
 
     async def _store(self, subject: str, data: bytes, after: int) -> int:
@@ -87,32 +97,41 @@ class Journal:
     async def head(self, address: Address) -> Committed:
         """The newest entry, or a blank one at sequence 0."""
         stored = await self._streams.last(self._stream, self._subjects.journal(address))
-        return await self._open(stored) if stored else blank(address)
+        return await self.open(stored) if stored else blank(address)
 
     async def read(self, address: Address, after: int = 0) -> AsyncGenerator[Committed]:
         async for stored in scan(self._streams, self._stream, self._subjects.journal(address), after):
-            yield await self._open(stored)
+            yield await self.open(stored)
 
     async def replay(self, of: Address, start: int | datetime, *, follow: bool = False) -> AsyncGenerator[Committed]:
         """The entries of many actors: either part of `of` may be `*`. One bad entry hides no others."""
         subject = self._subjects.journal(of)
         async for stored in replay(self._streams, self._stream, subject, start, follow=follow):
             try:
-                yield await self._open(stored)
+                yield await self.open(stored)
             except Unreadable as error:
                 log.warning("Skipped: %s", error)
+
+    async def forget(self, address: Address, before: int) -> None:
+        """Delete an actor's entries below a sequence."""
+        await self._streams.api(
+            f"STREAM.PURGE.{self._stream}", {"filter": self._subjects.journal(address), "seq": before}
+        )
 
     async def end(self) -> int:
         """The sequence of the newest entry of any actor."""
         return (await self._streams.state(self._stream))["last_seq"]
 
-    async def _open(self, stored: Stored) -> Committed:
+    async def open(self, stored: Stored) -> Committed:
         address = Address(*stored.subject.split(".", 3)[2:])
         try:
             entry = await self._envelopes.open(Entry, stored.data)
         except Unreadable as error:
             raise Unreadable(f"Entry {stored.seq} in the journal of {address} cannot be read. {error}") from None
-        return Committed(address, stored.seq, entry, self._envelopes.size(stored.data))
+        blob = blob_of(stored.data)
+        return Committed(
+            address, stored.seq, entry, self._envelopes.size(stored.data), stored.time, blob.subject if blob else None
+        )
 
 
 def blank(address: Address) -> Committed:

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from trouper.bus.address import Address
+from trouper.bus.lanes import TIMER
 
 WAKE = "wake"
 
@@ -23,6 +24,16 @@ class Letter(NamedTuple):
     lane: str
     mail: Mail
 
+    def at(self, time: float) -> "Letter":
+        """A timer, which becomes this letter at that time."""
+        return Letter(self.to, TIMER, Mail(TIMER, self.mail.id, Delayed(time, self.lane, self.mail)._asdict()))
+
+
+class Delayed(NamedTuple):
+    at: float
+    lane: str
+    mail: Mail
+
 
 class Reply(NamedTuple):
     """JSON for whoever listens on a plain subject."""
@@ -31,20 +42,17 @@ class Reply(NamedTuple):
     body: dict[str, Any]
 
 
-class DeadLetter(NamedTuple):
-    """Mail that could not be handled, and why."""
+class Note(NamedTuple):
+    """The latest value on a topic, for whoever looks."""
 
-    id: str
-    to: Address
-    cause: str
-    time: float
-    original: bytes
+    topic: str
+    value: Any
 
 
 class Outbox(NamedTuple):
     letters: list[Letter]
     replies: list[Reply]
-    dead: list[DeadLetter]
+    notes: list[Note]
 
 
 class Position(NamedTuple):

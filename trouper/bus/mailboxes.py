@@ -1,7 +1,6 @@
 """Posting mail to actors, and reading it back in the order that the broker stored it."""
 
 import asyncio
-from collections import Counter
 from collections.abc import AsyncGenerator, Callable
 from contextlib import suppress
 from functools import partial
@@ -15,10 +14,11 @@ from trouper.bus.address import Address, new_id
 from trouper.bus.blobs import Blobs
 from trouper.bus.connection import Subscription, Unavailable
 from trouper.bus.envelope import Envelopes
-from trouper.bus.lanes import TASK, TIMER, is_lone, lone, spelled
-from trouper.bus.mail import WAKE, DeadLetter, Letter, Mail, Outbox, Position, Reply
+from trouper.bus.lanes import TASK_LANES, TIMER, is_lone, lone, spelled
+from trouper.bus.mail import WAKE, Letter, Mail, Outbox, Position, Reply
+from trouper.bus.notes import Notes
 from trouper.bus.public import Opened, parse_task, unnamed
-from trouper.bus.replay import read, read_backwards, scan
+from trouper.bus.replay import read, read_backwards
 from trouper.bus.streams import Stored, Streams, wait_for_room
 from trouper.bus.subjects import Subjects, is_literal
 from trouper.errors import Unreadable, UsageError
@@ -26,38 +26,36 @@ from trouper.values import digest
 
 
 class Mailboxes:
-    def __init__(self, streams: Streams, subjects: Subjects, envelopes: Envelopes, blobs: Blobs) -> None:
+    def __init__(self, streams: Streams, subjects: Subjects, envelopes: Envelopes, blobs: Blobs, notes: Notes) -> None:
         self._streams = streams
         self._connection = streams.connection
         self._subjects = subjects
         self._envelopes = envelopes
         self._blobs = blobs
+        self._notes = notes
 
     async def post(self, letter: Letter, key: str | None = None) -> bool:
         """Store a letter. Returns False if the broker has lately stored one with this `key`."""
         return not (await self._store(letter, key or new_id())).get("duplicate")
 
     async def _store(self, letter: Letter, key: str) -> dict[str, Any]:
-        data = await self._envelopes.seal(letter.mail)
-        return await self._streams.store(self._subjects.lane(letter.lane, letter.to), data, {"Nats-Msg-Id": key})
+        subject = self._subjects.lane(letter.lane, letter.to)
+        data = await self._envelopes.seal(letter.mail, subject)
+        return await self._streams.store(subject, data, {"Nats-Msg-Id": key})
 
-    async def _bury(self, dead: DeadLetter) -> None:
-        data = await self._envelopes.seal(dead)
-        await self._streams.store(self._subjects.dead(dead.id), data, {"Nats-Msg-Id": dead.id})
-
-    async def wake(self, address: Address, at: float, *, patient: bool = True) -> Position:
+    async def wake(self, address: Address, lane: str, at: float, *, patient: bool = True) -> Position:
         """Have some worker look at the actor at that time."""
-        letter = Letter(address, TIMER, Mail(WAKE, new_id(), {"at": at}))
+        letter = Letter(address, lane, Mail(WAKE, new_id(), {"at": at})).at(at)
         ack = await wait_for_room(address, partial(self._store, letter, letter.mail.id), patient=patient)
         return Position(TIMER, ack["seq"])
 
-    async def send(self, outbox: Outbox, entry_seq: int) -> None:
+    async def send(self, sender: Address, outbox: Outbox, entry_seq: int) -> None:
         """Deliver all of a journal entry's outgoing mail, in order and at least once."""
+        for note in outbox.notes:
+            await wait_for_room(sender, partial(self._notes.put, note))
         for number, letter in enumerate(outbox.letters):
             key = f"{entry_seq}.{number}.{digest(letter.mail.id)}"
-            await wait_for_room(letter.to, partial(self._store, letter, key))
-        for dead in outbox.dead:
-            await wait_for_room(dead.to, partial(self._bury, dead))
+            await wait_for_room(sender, partial(self._store, letter, key))
         while outbox.replies and not await self._reply(outbox.replies):
             await asyncio.sleep(0.05)
             await self._connection.up.wait()
@@ -81,13 +79,14 @@ class Mailboxes:
         )
 
     async def open(self, stored: Stored) -> Opened:
-        if not stored.subject.startswith(self._subjects.open_tasks("")):
+        if self._subjects.parts(stored.subject)[0] not in TASK_LANES:
             return await self._unseal(stored)
         is_sealed = stored.data.startswith(envelope.MARK)
         opened = await self._unseal(stored) if is_sealed else parse_task(stored, self._subjects)
         address, _ = self.route(stored)
-        # A task whose subject names no session goes to an actor of its own, which its id must lead to.
-        if not opened.fault and address.session is None and address != Address.solo(address.name, opened.mail.id):
+        # Another program's task with no session goes to an actor of its own, which its id must lead to.
+        is_astray = not (is_sealed or opened.fault or address.session)
+        if is_astray and address != Address.solo(address.name, opened.mail.id):
             fault = "A session in a subject is UTF-8 of at most 1,000 bytes. Percent-encode '*', '>' and a leading '@'."
             return opened._replace(fault=fault)
         return opened
@@ -103,17 +102,15 @@ class Mailboxes:
 
     def route(self, stored: Stored) -> tuple[Address, str]:
         """Whose mail this is, and the lane in which it has its place."""
-        _, kind, rest = stored.subject.split(".", 2)
-        if kind != TASK:
-            lane, name, key = rest.split(".", 2)
+        lane, name, key = self._subjects.parts(stored.subject)
+        if lane not in TASK_LANES:
             return Address(name, key), lane
-        name, _, key = rest.partition(".")
         if not key:
             return Address.solo(name, parse_task(stored, self._subjects).mail.id), lone(stored.seq)
         with suppress(UsageError, UnicodeError):
             if is_literal(key):
                 to = Address.parse(name, key)
-                return to, TASK if to.key == key else spelled(key)
+                return to, lane if to.key == key else spelled(lane, key)
         return Address.solo(name, f"{unnamed(stored).id}-refused"), lone(stored.seq)
 
     def waiting(self, address: Address, lane: str, after: int = 0) -> AsyncGenerator[Stored]:
@@ -122,35 +119,21 @@ class Mailboxes:
 
     def queued_anywhere(self, of: Address) -> list[AsyncGenerator[Stored]]:
         """Each place where tasks for these actors may be, newest first. Either part of `of` may be `*`."""
-        subjects = [self._subjects.lane(TASK, Address(of.name, ">" if of.key == "*" else of.key))]
+        subjects = [
+            self._subjects.lane(lane, Address(of.name, ">" if of.key == "*" else of.key)) for lane in TASK_LANES
+        ]
         if of.key == "*" or of.session is None:
             subjects.append(self._subjects.open_tasks(of.name))
         return [read_backwards(self._streams, self._subjects.task_stream, subject) for subject in subjects]
 
-    async def backlog(self) -> Counter[str]:
-        """How many tasks each name has that are queued or running."""
-        counts = Counter[str]()
-        path, seen = f"STREAM.INFO.{self._subjects.task_stream}", 0
-        while True:
-            page = await self._streams.api(path, {"subjects_filter": ">", "offset": seen})
-            subjects = page["state"].get("subjects") or {}
-            for subject, count in subjects.items():
-                counts[subject.split(".")[2]] += count
-            if (seen := seen + len(subjects)) >= page.get("total", 0) or not subjects:
-                return counts
-
     async def remove(self, position: Position) -> None:
         await self._streams.delete(self._subjects.stream_of(position.lane), position.seq)
 
-    async def listen(self, address: Address, ring: Callable[[], None]) -> Subscription:
-        """Call `ring` when an actor may have new control mail or continuing work."""
+    async def listen(self, address: Address, ring: Callable[[str], None], on_gap: Callable[[], None]) -> Subscription:
+        """Call `ring` with the lane when an actor has new control mail or continuing work."""
 
         async def on_bell(bell: Msg) -> None:
-            if bell.subject.split(".", 3)[2] != TIMER:
-                ring()
+            if (lane := bell.subject.split(".", 3)[2]) != TIMER:
+                ring(lane)
 
-        return await self._connection.subscribe(self._subjects.bells(address), on_bell, ring)
-
-    async def dead_letters(self) -> AsyncGenerator[DeadLetter]:
-        async for stored in scan(self._streams, self._subjects.dead_stream, self._subjects.dead(">")):
-            yield await self._envelopes.open(DeadLetter, stored.data)
+        return await self._connection.subscribe(self._subjects.bells(address), on_bell, on_gap)

@@ -22,7 +22,9 @@ class WorkerInfo(BaseModel, frozen=True):
     host: str
     pid: int
     started: float
-    hosts: dict[str, str]  # The kind of each name: agent, toolset or actor.
+    version: str
+    hosts: dict[str, str]  # The kind of each name, such as agent, toolset or actor.
+    problems: dict[str, str]  # What is wrong with each component that is not well.
     concurrency: int
     active: int
     draining: bool
@@ -47,9 +49,10 @@ class Roster:
         self._envelopes = envelopes
 
     async def offer(self, worker: str, offer: Offer, timeout: float) -> Answer:
-        data = await self._envelopes.seal(offer)
+        subject = self._subjects.offers(worker)
+        data = await self._envelopes.seal(offer, subject)
         try:
-            return Answer(await self._connection.request(self._subjects.offers(worker), data, timeout=timeout))
+            return Answer(await self._connection.request(subject, data, timeout=timeout))
         except NoResponders:
             return Answer.ABSENT
         except Unavailable:

@@ -4,12 +4,13 @@ import re
 from typing import Any
 
 from trouper.bus.address import Address, check_name
-from trouper.bus.lanes import TASK, family
+from trouper.bus.lanes import TASK, TASK_LANES, family
 
 MAX_QUEUED_TASKS = 1_000_000
+_MAX_CONSUMERS = 100_000  # Newer servers allow only 1,000 unless told.
 _TOKEN = r"[^ .*>\x00-\x1f\x7f\ufffd]+"  # U+FFFD is what bytes that are not UTF-8 have become.
 _LITERAL = re.compile(rf"{_TOKEN}(\.{_TOKEN})*")
-_OURS = ("task", "mail", "bell", "journal", "dead", "event", "worker")
+_OURS = (*TASK_LANES, "mail", "bell", "journal", "note", "blob", "event", "worker")
 
 
 def is_literal(subject: str) -> bool:
@@ -23,18 +24,20 @@ class Subjects:
         self.task_stream = f"{namespace}_tasks"
         self.mail_stream = f"{namespace}_mail"
         self.journal_stream = f"{namespace}_journal"
-        self.dead_stream = f"{namespace}_dead"
-        self.blob_bucket = f"{namespace}_blobs"
+        self.note_stream = f"{namespace}_notes"
+        self.blob_stream = f"{namespace}_blobs"
 
     def streams(self) -> list[dict[str, Any]]:
         ns = self.namespace
         bell = {"src": f"{ns}.mail.>", "dest": f"{ns}.bell.>", "headers_only": True}
-        queue = {"retention": "workqueue"}
+        queue = {"retention": "workqueue", "max_consumers": _MAX_CONSUMERS}
+        tasks = [f"{ns}.{lane}.>" if lane == TASK else f"{ns}.{lane}.*.>" for lane in TASK_LANES]
         streams: list[dict[str, Any]] = [
-            {"name": self.task_stream, "subjects": [f"{ns}.task.>"], **queue, "max_msgs": MAX_QUEUED_TASKS},
+            {"name": self.task_stream, "subjects": tasks, **queue, "max_msgs": MAX_QUEUED_TASKS},
             {"name": self.mail_stream, "subjects": [f"{ns}.mail.>"], **queue, "republish": bell},
+            {"name": self.note_stream, "subjects": [f"{ns}.note.>"], "max_msgs_per_subject": 1},
             {"name": self.journal_stream, "subjects": [f"{ns}.journal.>"]},
-            {"name": self.dead_stream, "subjects": [f"{ns}.dead.>"], "max_msgs_per_subject": 1},
+            {"name": self.blob_stream, "subjects": [f"{ns}.blob.>"]},
         ]
         # The broker's default, when full, is to delete the oldest messages without a word.
         return [{"storage": "file", "discard": "new", **stream} for stream in streams]
@@ -42,14 +45,21 @@ class Subjects:
     def stream_of(self, lane: str) -> str:
         return self.task_stream if family(lane) == TASK else self.mail_stream
 
+    def stream_holding(self, subject: str) -> str:
+        kind = subject.split(".", 2)[1]
+        return {"journal": self.journal_stream, "note": self.note_stream}.get(kind) or self.stream_of(kind)
+
     def open_tasks(self, name: str) -> str:
         """Where other programs publish tasks that have no session."""
         return f"{self.namespace}.task.{name}"
 
     def lane(self, lane: str, to: Address) -> str:
-        if lane == TASK:
-            return f"{self.namespace}.task.{to.name}.{to.key}"
-        return f"{self.namespace}.mail.{lane}.{to.name}.{to.key}"
+        return f"{self.namespace}.{'' if lane in TASK_LANES else 'mail.'}{lane}.{to.name}.{to.key}"
+
+    def parts(self, subject: str) -> tuple[str, str, str]:
+        """The lane, the name and the key in a subject of mail, or of a journal. A task may have no key."""
+        lane, name, *key = subject.partition(".")[2].removeprefix("mail.").split(".", 2)
+        return lane, name, "".join(key)
 
     def bells(self, of: Address) -> str:
         """The broker rings these once it has stored mail."""
@@ -61,8 +71,11 @@ class Subjects:
     def event(self, of: Address, type: str) -> str:
         return f"{self.namespace}.event.{of.name}.{of.key}.{type}"
 
-    def dead(self, id: str) -> str:
-        return f"{self.namespace}.dead.{id}"
+    def note(self, topic: str) -> str:
+        return f"{self.namespace}.note.{topic}"
+
+    def blob(self, name: str) -> str:
+        return f"{self.namespace}.blob.{name}"
 
     def offers(self, worker: str) -> str:
         return f"{self.namespace}.worker.offer.{worker}"

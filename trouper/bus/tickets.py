@@ -4,8 +4,8 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import NamedTuple
 
-from trouper.bus.address import Address
-from trouper.bus.lanes import CONTROL, TASK, TIMER, WORK
+from trouper.bus.address import SYSTEM, Address
+from trouper.bus.lanes import CONTROL, TASK, TASK_LANES, TIMER, WORK_LANES
 from trouper.bus.mail import Position
 from trouper.bus.pull import Puller
 from trouper.bus.streams import Streams
@@ -37,8 +37,10 @@ class Tickets:
 
     def queues(self, name: str, lease: float) -> list[Queue]:
         everyone = Address(name, ">")
-        lanes = (CONTROL, TIMER, WORK, TASK)
+        lanes = (CONTROL, TIMER, *WORK_LANES, *TASK_LANES)
         queues = [Queue(lane, f"{lane}_{name}", self._subjects.lane(lane, everyone), lease) for lane in lanes]
+        if name.startswith(SYSTEM):  # These perform no effects, so their mail needs no slot.
+            return queues[:2]
         return [*queues, Queue(TASK, f"open_{name}", self._subjects.open_tasks(name), lease)]
 
     async def create(self, queue: Queue) -> None:

@@ -4,7 +4,7 @@ from collections.abc import AsyncGenerator, Generator
 from typing import Unpack
 
 from trouper.actors.agent.spec import AgentSpec
-from trouper.actors.runs import Result
+from trouper.actors.runs.result import Result
 from trouper.bus.events import Event
 from trouper.runtime import background, script
 from trouper.runtime.submitting import Submission, TaskOptions
@@ -20,7 +20,7 @@ class Agent(AgentSpec):
         tools: functions, `@tool`s, `Toolset`s and `remote(...)` toolsets.
         input: the type of its input, if that is not text.
         context: the type of the `context=` that its runs must carry.
-        limits: on steps, time, parallel calls and the size of results.
+        limits: on steps, time, parallel calls, the size of results, runs at once and outages.
     """
 
     async def arun(self, input: object, *, deps: object = None, **options: Unpack[TaskOptions]) -> Result:

@@ -1,4 +1,4 @@
-"""Loading a user's app: the agents, toolsets and actors at the top level of a file or a module."""
+"""Loading a user's app: all that a worker can host, at the top level of a file or a module."""
 
 import importlib
 import importlib.util
@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 
 from trouper.actors.agent.spec import AgentSpec
 from trouper.actors.custom.actor import Actor, handlers_of, name_of
-from trouper.actors.tools.toolset import Toolset
+from trouper.actors.supervisor.spec import Supervisor
 from trouper.errors import UsageError, explain
-from trouper.runtime.worker import Hostable
+from trouper.runtime.worker import Hostable, Hosted
 from trouper.values import accepts
 
 
@@ -27,7 +27,8 @@ class App(NamedTuple):
 def load(source: str, only: Sequence[str] = ()) -> App:
     module = _import(source)
     found: list[Hostable] = [each for each in vars(module).values() if _is_hostable(each)]
-    found += [toolset for each in found if isinstance(each, AgentSpec) for toolset in each.toolsets.values()]
+    for each in found:  # It grows as it is read.
+        found += [part for part in _parts(each) if part not in found]
     if not found:
         raise UsageError(f"{source} has no Agent, Toolset or Actor at its top level. Define or import one there.")
     names = {_name(each) for each in found}
@@ -41,7 +42,13 @@ def load(source: str, only: Sequence[str] = ()) -> App:
 def _is_hostable(thing: object) -> bool:
     if isinstance(thing, type) and issubclass(thing, Actor):
         return bool(handlers_of(thing))
-    return isinstance(thing, AgentSpec | Toolset)
+    return isinstance(thing, Hosted)
+
+
+def _parts(thing: Hostable) -> list[Hostable]:
+    if isinstance(thing, Supervisor):
+        return [child for child in thing.children if not isinstance(child, str)]
+    return list(thing.toolsets.values()) if isinstance(thing, AgentSpec) else []
 
 
 def _name(thing: Hostable) -> str:

@@ -15,6 +15,7 @@ from trouper.values import typed
 
 async def ask(bus: Bus, actor: type[Actor] | str, address: Address, message: object) -> Any:
     id = new_id()
+    await bus.room.check()
     async with bus.replies.expect(id) as expected:
         await bus.mailboxes.post(Letter(address, TASK, mail_for(actor, message, id, expected.subject)))
         while (answer := await expected.next()) is None:

@@ -5,23 +5,25 @@ from collections.abc import AsyncGenerator
 from typing import Any, Unpack
 
 from trouper.actors.agent.calls import Verdict
-from trouper.actors.agent.spec import AgentSpec
 from trouper.actors.agent.state import SessionState
-from trouper.actors.custom.actor import Actor, mail_for, name_of
+from trouper.actors.custom.actor import Actor, letter_for, mail_for, name_of
 from trouper.actors.kernel.behavior import Fact
-from trouper.bus.address import Address
+from trouper.actors.kernel.dead import DeadLetter
+from trouper.actors.supervisor.spec import Runnable, runnable_name
+from trouper.bus import census
+from trouper.bus.address import Address, check_name
 from trouper.bus.bus import Bus
 from trouper.bus.events import Event
-from trouper.bus.lanes import TASK
-from trouper.bus.mail import DeadLetter, Letter
 from trouper.bus.roster import WorkerInfo
-from trouper.errors import UsageError
+from trouper.errors import NotFound, UsageError
 from trouper.providers.messages import Message
-from trouper.runtime import asking, deciding, summary, tapping
+from trouper.runtime import asking, deciding, groups, inspecting, pruning, retrying, scheduling, summary, tapping
+from trouper.runtime.groups import Group, GroupInfo, Inputs
 from trouper.runtime.patience import patience
 from trouper.runtime.run import Run, no_worker
-from trouper.runtime.submitting import Submission, Submitter, TaskOptions
+from trouper.runtime.submitting import Details, Submission, Submitter, TaskOptions, TimedDetails
 from trouper.runtime.summary import Approval, RunInfo, Status
+from trouper.times import Span, Time, seconds, start_time
 
 
 class Client:
@@ -31,13 +33,53 @@ class Client:
         self._bus = bus
         self._submitter = Submitter(bus)
 
-    async def submit(self, agent: str | AgentSpec, input: object, **options: Unpack[TaskOptions]) -> Run:
+    async def submit(self, agent: Runnable, input: object, **options: Unpack[TaskOptions]) -> Run:
         """Queue a task. Once this returns, the task is kept, whether or not a worker is running.
 
         The same `id` again gives the same run. With other input or another user it raises `Conflict`.
         """
-        name = agent.name if isinstance(agent, AgentSpec) else agent
-        return await self._submitter.submit(Submission.of(name, input, **options))
+        return await self._submitter.submit(Submission.of(runnable_name(agent), input, **options))
+
+    async def map(
+        self, agent: Runnable, inputs: Inputs, *, id: str | None = None, **options: Unpack[TimedDetails]
+    ) -> Group:
+        """Queue a task for each input, at low priority unless told otherwise. The inputs are read as they are sent.
+
+        If this is cut short, the same `id` and inputs carry on where it stopped.
+        """
+        return await groups.submit(self._bus, runnable_name(agent), inputs, id, options)
+
+    def group(self, id: str) -> Group:
+        """A handle on the group that has this `group.id`."""
+        return Group(self._bus, id)
+
+    async def groups(self) -> list[GroupInfo]:
+        """Newest first."""
+        async with patience(self._bus):
+            return await groups.newest(self._bus)
+
+    async def schedule(
+        self,
+        name: str,
+        cron: str,
+        agent: Runnable,
+        input: object,
+        *,
+        timezone: str = "UTC",
+        session: str | None = None,
+        **details: Unpack[Details],
+    ) -> scheduling.ScheduleInfo:
+        """Submit a task at each time that a cron expression names, once in the fleet. The same `name` replaces it."""
+        async with patience(self._bus):
+            return await scheduling.add(self._bus, name, cron, timezone, runnable_name(agent), session, input, details)
+
+    async def schedules(self) -> list[scheduling.ScheduleInfo]:
+        async with patience(self._bus):
+            return await scheduling.listed(self._bus)
+
+    async def unschedule(self, name: str) -> None:
+        async with patience(self._bus):
+            await scheduling.remove(self._bus, name)
 
     def run(self, id: str) -> Run:
         """A handle on the run that has this `run.id`."""
@@ -55,7 +97,9 @@ class Client:
         if status not in (None, *summary.STATUSES):
             raise UsageError(f"{status!r} is not a status. Choose from: {', '.join(summary.STATUSES)}.")
         async with patience(self._bus):
-            return await summary.newest(self._bus, tapping.pattern(name, session), status, limit)
+            return await summary.newest(
+                self._bus, tapping.pattern(name, session), [status] if status else summary.STATUSES, limit
+            )
 
     async def history(self, name: str, session: str) -> list[Message]:
         """A session's conversation."""
@@ -88,7 +132,7 @@ class Client:
         """The tool calls that wait for a person."""
         requests: list[Approval] = []
         async with patience(self._bus):
-            for run in reversed(await self.runs(status="waiting", limit=None)):
+            for run in reversed(await summary.newest(self._bus, Address("*", "*"), ("waiting", "paused"), None)):
                 if run.approvals:
                     answered = await deciding.unread_answers(self._bus, Address.of_run(run.id))
                     requests += [each for each in run.approvals.values() if each.id not in answered]
@@ -104,10 +148,20 @@ class Client:
         async with patience(self._bus):
             await deciding.decide(self._bus, Verdict(request_id=id, approved=False, reason=reason))
 
-    async def tell(self, actor: type[Actor] | str, key: str, message: object, *, id: str | None = None) -> None:
-        """Send an actor a message. Once this returns, it is kept. One with an `id` seen before is dropped."""
-        letter = Letter(Address.of(name_of(actor), key), TASK, mail_for(actor, message, id))
+    async def tell(
+        self,
+        actor: type[Actor] | str,
+        key: str,
+        message: object,
+        *,
+        id: str | None = None,
+        delay: Span | None = None,
+        at: Time | None = None,
+    ) -> None:
+        """Send an actor a message, now or later. Once this returns, it is kept. An `id` seen before is dropped."""
+        letter = letter_for(actor, key, mail_for(actor, message, id), start_time(delay, at))
         async with patience(self._bus):
+            await self._bus.room.check()
             await self._bus.mailboxes.post(letter)
 
     async def ask(self, actor: type[Actor] | str, key: str, message: object, *, timeout: float | None = 30) -> Any:
@@ -131,10 +185,44 @@ class Client:
         return await self._bus.roster.workers()
 
     async def backlog(self) -> dict[str, int]:
-        """For each name, the tasks in its queue: those that wait, and those that workers have in hand."""
+        """For each name, the tasks and calls that wait for a slot or hold one. This is the figure to scale on."""
         async with patience(self._bus):
-            return dict(await self._bus.mailboxes.backlog())
+            return dict(await census.backlog(self._bus.streams, self._bus.subjects))
 
-    async def dead_letters(self) -> list[DeadLetter]:
+    async def ps(self) -> inspecting.Fleet:
+        """The workers, the backlog, and whatever needs attention."""
         async with patience(self._bus):
-            return [each async for each in self._bus.mailboxes.dead_letters()]
+            return await inspecting.fleet(self._bus)
+
+    async def dead_letters(self, limit: int | None = None) -> list[DeadLetter]:
+        """Oldest first."""
+        async with patience(self._bus):
+            return await retrying.letters(self._bus, limit)
+
+    async def dead_letter(self, id: str) -> DeadLetter:
+        async with patience(self._bus):
+            return await retrying.letter(self._bus, id)
+
+    async def retry_dead_letter(self, id: str, input: object = None) -> Run | None:
+        """Make the next attempt, with a corrected input or message if given, and drop the letter.
+
+        For a task this gives the attempt's run, which carries on from the calls that had finished.
+        """
+        return await retrying.retry_letter(self._bus, await self.dead_letter(id), input)
+
+    async def drop_dead_letter(self, id: str) -> None:
+        async with patience(self._bus):
+            await retrying.drop(self._bus, (await self.dead_letter(id)).id)
+
+    async def unsubscribe(self, name: str) -> None:
+        """Forget the place of a subscription that no worker hosts any more. Until then `prune` keeps its events."""
+        if not await self.why_unhosted(check_name(name)):
+            raise UsageError(f"A worker still hosts {name!r}, and would subscribe again. Stop it first.")
+        async with patience(self._bus):
+            if not await self._bus.watches.delete(name):
+                raise NotFound(f"There is no subscription {name}. `trouper ps` shows them.")
+
+    async def prune(self, older_than: Span, *, dry_run: bool = False) -> pruning.Pruned:
+        """Delete the sessions, runs and groups that ended at least so long ago, and that nothing kept refers to."""
+        async with patience(self._bus):
+            return await pruning.prune(self._bus, seconds(older_than, "`older_than`"), dry_run=dry_run)

@@ -5,13 +5,14 @@ from contextlib import AsyncExitStack
 from functools import wraps
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar, Unpack
 
-from trouper.actors.agent.spec import AgentSpec
+from trouper.actors.supervisor.spec import Runnable
 from trouper.runtime import background
 from trouper.runtime.broker import open_bus
 from trouper.runtime.client import Client
+from trouper.runtime.groups import Group, Inputs
 from trouper.runtime.run import Run
 from trouper.runtime.settings import Settings
-from trouper.runtime.submitting import TaskOptions
+from trouper.runtime.submitting import TaskOptions, TimedDetails
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -49,8 +50,27 @@ class SyncRun(_Blocking):
     info = _waits(Run.info)
     events = _waits(Run.events)
     cancel = _waits(Run.cancel)
+    pause = _waits(Run.pause)
+    resume = _waits(Run.resume)
     result = _waits(Run.result)
     stream = _iterates(Run.stream)
+
+    @property
+    def id(self) -> str:
+        return self.inner.id
+
+    def retry(self, input: object = None) -> "SyncRun":
+        return SyncRun(background.wait(self.inner.retry(input)))
+
+
+class SyncGroup(_Blocking):
+    """`Group`, with methods that block."""
+
+    inner: Group
+    progress = _waits(Group.progress)
+    results = _iterates(Group.results)
+    cancel = _waits(Group.cancel)
+    retry = _waits(Group.retry)
 
     @property
     def id(self) -> str:
@@ -72,13 +92,34 @@ class SyncClient(_Blocking):
     why_unhosted = _waits(Client.why_unhosted)
     workers = _waits(Client.workers)
     backlog = _waits(Client.backlog)
+    ps = _waits(Client.ps)
     dead_letters = _waits(Client.dead_letters)
+    dead_letter = _waits(Client.dead_letter)
+    drop_dead_letter = _waits(Client.drop_dead_letter)
+    groups = _waits(Client.groups)
+    schedule = _waits(Client.schedule)
+    schedules = _waits(Client.schedules)
+    unschedule = _waits(Client.unschedule)
+    unsubscribe = _waits(Client.unsubscribe)
+    prune = _waits(Client.prune)
 
-    def submit(self, agent: str | AgentSpec, input: object, **options: Unpack[TaskOptions]) -> SyncRun:
+    def submit(self, agent: Runnable, input: object, **options: Unpack[TaskOptions]) -> SyncRun:
         return SyncRun(background.wait(self.inner.submit(agent, input, **options)))
 
     def run(self, id: str) -> SyncRun:
         return SyncRun(self.inner.run(id))
+
+    def map(
+        self, agent: Runnable, inputs: Inputs, *, id: str | None = None, **options: Unpack[TimedDetails]
+    ) -> SyncGroup:
+        return SyncGroup(background.wait(self.inner.map(agent, inputs, id=id, **options)))
+
+    def group(self, id: str) -> SyncGroup:
+        return SyncGroup(self.inner.group(id))
+
+    def retry_dead_letter(self, id: str, input: object = None) -> SyncRun | None:
+        run = background.wait(self.inner.retry_dead_letter(id, input))
+        return SyncRun(run) if run else None
 
 
 class Connecting:

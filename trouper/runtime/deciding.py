@@ -1,8 +1,7 @@
 """Answering requests for approval. The first answer in the actor's control lane is the one that stands."""
 
 from trouper.actors.agent import facts
-from trouper.actors.agent.calls import Verdict
-from trouper.actors.agent.task import DECIDE
+from trouper.actors.agent.calls import DECIDE, Verdict
 from trouper.bus.address import Address, new_id
 from trouper.bus.bus import Bus
 from trouper.bus.lanes import CONTROL

@@ -6,18 +6,19 @@ from contextlib import aclosing
 from dataclasses import replace
 
 from trouper.actors.agent import facts
-from trouper.actors.agent.task import CANCEL, id_is_taken
-from trouper.actors.runs import Result
+from trouper.actors.kernel.parking import why_parked
+from trouper.actors.runs.facts import ENDINGS
+from trouper.actors.runs.result import Result
+from trouper.actors.runs.task import CANCEL, PAUSE, RESUME, id_is_taken, order, was_pruned
 from trouper.bus.address import Address, given_id
 from trouper.bus.bus import Bus
 from trouper.bus.events import Event, Feed, split_cursor
-from trouper.bus.lanes import CONTROL
-from trouper.bus.mail import Letter, Mail
 from trouper.bus.roster import Answer, Offer
 from trouper.errors import NotFound
 from trouper.runtime import summary
 from trouper.runtime.patience import patience
-from trouper.runtime.summary import ENDINGS, RunInfo
+from trouper.runtime.summary import RunInfo
+from trouper.values import digest
 
 log = logging.getLogger("trouper")
 _TEXT_FIELDS = {facts.ModelReplied.type: "text", facts.ModelFailed.type: "kept"}
@@ -32,6 +33,7 @@ class Run:
         self._start = start
         self._fingerprint = fingerprint
         self._missed: set[str] = set()
+        self._has_mentioned_parking = False
 
     def __repr__(self) -> str:
         return f"Run({self.id!r})"
@@ -43,10 +45,19 @@ class Run:
             run = await self._journaled()
             run = run or await summary.find_queued(self._bus, self.id)
             run = run or await self._journaled()
-        if run is None:
-            raise NotFound(f"There is no run {self.id}. `trouper runs list` shows the ids.")
+            if run is None:
+                raise NotFound(await self._why_unknown())
+            if run.status not in summary.FINAL and (reason := await why_parked(self._bus, self.address)):
+                run.status, run.reason = "parked", reason
         self._start = self._start or ""
         return run
+
+    async def _why_unknown(self) -> str:
+        async with aclosing(self._bus.journal.read(self.address)) as entries:
+            first = await anext(entries, None)
+        if first and digest(self.id) in (first.entry.snapshot or {}).get("runs", ()):
+            return was_pruned(self.id)
+        return f"There is no run {self.id}. `trouper runs list` shows the ids."
 
     async def _journaled(self) -> RunInfo | None:
         runs: dict[str, RunInfo] = {}
@@ -66,9 +77,29 @@ class Run:
 
     async def cancel(self) -> None:
         """Ask for the run to stop. `result` says when it has, and whether it had finished anyway."""
+        await self._order(CANCEL)
+
+    async def pause(self) -> None:
+        """Have the run start nothing more until `resume`. Calls in flight finish, and its deadline still holds."""
+        await self._order(PAUSE)
+
+    async def resume(self) -> None:
+        """End a pause. A run that is parked is tried again at once."""
+        await self._order(RESUME)
+
+    async def _order(self, kind: str) -> None:
         await self._check_exists()
         async with patience(self._bus):
-            await self._bus.mailboxes.post(Letter(self.address, CONTROL, Mail(CANCEL, given_id(self.id), {})))
+            await self._bus.mailboxes.post(order(kind, self.id))
+
+    async def retry(self, input: object = None) -> "Run":
+        """The next attempt at a run that failed or was cancelled. It carries on from the calls that had finished.
+
+        With `input`, the model sees that in place of the old. Retrying the same run again gives the same attempt.
+        """
+        from trouper.runtime.retrying import retry_run  # It makes a `Run`.
+
+        return await retry_run(self._bus, self, input)
 
     async def result(self) -> Result:
         """Wait for the run to end, in whichever way."""
@@ -84,7 +115,7 @@ class Run:
                     if event.run_id == self.id:
                         summary.note(runs, event)
                 if not is_first:
-                    await self._mention_missing_workers(runs.get(self.id))
+                    await self._mention_holdups(runs.get(self.id))
                 is_first = False
                 while announced := await feed.next():
                     if self._is_last(announced[0]):
@@ -109,7 +140,7 @@ class Run:
                     if after and await self._ended_by(after):
                         return
                 else:
-                    await self._mention_missing_workers(runs.get(self.id))
+                    await self._mention_holdups(runs.get(self.id))
 
     async def follow(self, feed: Feed, after: str | None = None) -> AsyncGenerator[Event | None]:
         """`stream`, on a feed that is already open. None means that the reader has caught up."""
@@ -152,8 +183,13 @@ class Run:
         if self._start is None:
             await self.info()
 
-    async def _mention_missing_workers(self, run: RunInfo | None) -> None:
-        for name in {self.address.name, *(run.toolsets.values() if run else ())} - self._missed:
+    async def _mention_holdups(self, run: RunInfo | None) -> None:
+        reason = (run and run.reason) or await why_parked(self._bus, self.address)
+        if reason and not self._has_mentioned_parking:
+            self._has_mentioned_parking = True
+            log.warning("The run %s is parked, and will be tried again. %s", self.id, reason)
+        awaited = [*run.toolsets.values(), *run.children] if run else []
+        for name in {self.address.name, *awaited} - self._missed:
             if not await self._is_served(name):
                 self._missed.add(name)
                 log.warning("%s", await no_worker(self._bus, name))

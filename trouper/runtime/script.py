@@ -3,8 +3,10 @@
 import asyncio
 import logging
 import os
+import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import aclosing, asynccontextmanager, suppress
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from trouper.actors.agent.session import Session
@@ -12,7 +14,7 @@ from trouper.actors.agent.spec import AgentSpec
 from trouper.actors.agent.state import Phase
 from trouper.actors.kernel.host import Host
 from trouper.actors.kernel.visit import Visit
-from trouper.actors.runs import Result, RunFailed, RunWaiting
+from trouper.actors.runs.result import Result, RunFailed, RunWaiting
 from trouper.bus.address import Address, given_id
 from trouper.bus.events import Event
 from trouper.bus.mail import Mail
@@ -78,6 +80,20 @@ async def stream(agent: AgentSpec, submission: Submission, deps: object) -> Asyn
         await cancel(running)
 
 
+class _InScript(NamedTuple):
+    """An agent whose caller is right here: it hears of an outage at once, and its run takes no worker's permit."""
+
+    agent: AgentSpec
+    kind: str = AgentSpec.kind
+
+    @property
+    def name(self) -> str:
+        return self.agent.name
+
+    def activate(self, address: Address, deps: object) -> Session:
+        return Session(self.agent, replace(self.agent.limits, concurrency=None, outage=0), address, deps)
+
+
 class _Script:
     """The errand of seeing one run through."""
 
@@ -92,7 +108,7 @@ class _Script:
         self._toolset_visits: set[asyncio.Task[None]] = set()
         self._missed: set[str] = set()
         is_new = submission.is_new and submission.address.session is None
-        self._visit = Visit(host, agent, submission.address, deps, self, is_new=is_new)
+        self._visit = Visit(host, _InScript(agent), submission.address, deps, self, is_new=is_new)
 
     async def run(self) -> Result:
         visiting = self._host.visit(self._visit)
@@ -120,7 +136,9 @@ class _Script:
         async def on_a_new_host() -> None:
             async with _open_host(None) as (host, _):
                 await Run(host.bus, self._run_id, "").cancel()
-                await host.visit(Visit(host, self._agent, self._submission.address, self._deps, _Until(self.is_over)))
+                await host.visit(
+                    Visit(host, _InScript(self._agent), self._submission.address, self._deps, _Until(self.is_over))
+                )
 
         # A loop that is ending cancels every task at once, the visit's and the connection's among them.
         if not visiting.cancelling():
@@ -134,7 +152,7 @@ class _Script:
         """A new task waits outside until the session is free: queued, it would be repeated if the script failed."""
         state = session.state
         is_settled = self._run_id in state.claims.fingerprints or not state.claims.admits(self._submission.task.user)
-        return self._submission.mail if is_settled or not (state.turn or state.queue) else None
+        return self._submission.mail if is_settled or not (state.turn or state.next_due(time.time())) else None
 
     def is_over(self, session: Session) -> bool:
         return bool(session.state.results.get(self._run_id) or self._waiting(session))

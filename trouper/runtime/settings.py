@@ -23,6 +23,7 @@ class Settings(BaseModel, frozen=True, extra="forbid", str_strip_whitespace=True
     nats_server: Path | None = None
     concurrency: int = Field(default=100, ge=1)
     drain_timeout: float = Field(default=30, ge=0, allow_inf_nan=False)
+    retention: str | None = None
     lease: float = Field(default=Timing().lease, ge=0.1, le=3600)
     grace: float = Field(default=Timing().grace, gt=0, allow_inf_nan=False)
 

@@ -8,29 +8,55 @@ from typing import Any, NamedTuple, TypedDict
 from cachetools import LRUCache
 from pydantic import ValidationError
 
-from trouper.actors.agent.task import Attachable, Claims, Task
+from trouper.actors.runs.task import EXPIRE, Attachable, Claims, Task, order
 from trouper.bus.address import Address, new_id
 from trouper.bus.bus import Bus
 from trouper.bus.events import cursor_past
-from trouper.bus.lanes import TASK
+from trouper.bus.lanes import TASK, TASK_LANES, Priority, ranked
 from trouper.bus.mail import Letter, Mail
 from trouper.errors import Conflict, UsageError
 from trouper.runtime.patience import patience
 from trouper.runtime.run import Run
+from trouper.times import Span, Time, ahead, start_time
 from trouper.values import digest
 
 _SESSIONS_REMEMBERED = 1000
 
 
-class TaskOptions(TypedDict, total=False):
-    """What every way of starting a run takes."""
-
-    session: str | None
-    id: str | None
+class Details(TypedDict, total=False):
     user: str | None
     labels: Mapping[str, str] | None
     context: object
     attachments: Iterable[Attachable]
+    priority: Priority
+
+
+class TimedDetails(Details, total=False):
+    deadline: Span | Time | None
+    delay: Span | None
+    at: Time | None
+
+
+class TaskOptions(TimedDetails, total=False):
+    """What every way of starting a run takes."""
+
+    session: str | None
+    id: str | None
+
+
+def check_options(given: Iterable[str], known: Any, what: str) -> None:
+    if unknown := {*given} - known.__annotations__.keys():
+        raise UsageError(f"{what} has no option {min(unknown)!r}. It has: {', '.join(known.__annotations__)}.")
+
+
+def with_times(
+    deadline: Span | Time | None = None, delay: Span | None = None, at: Time | None = None, **details: Any
+) -> dict[str, Any]:
+    """Options as a task has them. Spans count from now."""
+    start, end = start_time(delay, at), None if deadline is None else ahead(deadline, "deadline")
+    if start and end and end <= start:
+        raise UsageError("The deadline comes before the start. Both count from now, so give a later deadline.")
+    return details | {"not_before": start, "deadline": end}
 
 
 class Submission(NamedTuple):
@@ -44,11 +70,10 @@ class Submission(NamedTuple):
     def of(
         cls, name: str, input: object, *, session: str | None = None, id: str | None = None, **details: Any
     ) -> "Submission":
-        if unknown := details.keys() - TaskOptions.__annotations__:
-            raise UsageError(f"A run has no option {min(unknown)!r}. It has: {', '.join(TaskOptions.__annotations__)}.")
+        check_options(details, TaskOptions, "A run")
         chosen = new_id() if id is None else id
         address = Address.solo(name, chosen) if session is None else Address.of(name, session)
-        run_id, task = address.run_id(chosen), Task.of(input, **details)
+        run_id, task = address.run_id(chosen), Task.of(input, **with_times(**details))
         return cls(address, chosen, run_id, task, None if id is None else task.fingerprint)
 
     @property
@@ -57,7 +82,16 @@ class Submission(NamedTuple):
 
     @property
     def mail(self) -> Mail:
-        return Mail(TASK, self.id, self.task.model_dump())
+        return Mail(TASK, self.id, self.task.model_dump(exclude_defaults=True))
+
+    async def post(self, bus: Bus) -> bool:
+        """False if the broker has lately stored a task with this id."""
+        await bus.room.check()
+        letter = Letter(self.address, ranked(TASK, self.task.priority), self.mail)
+        is_stored = await bus.mailboxes.post(letter, digest(self.run_id))
+        if is_stored and self.task.deadline:  # It may still be in the queue by then, where its actor cannot see it.
+            await bus.mailboxes.post(order(EXPIRE, self.run_id).at(self.task.deadline))
+        return is_stored
 
 
 class _Reading:
@@ -72,7 +106,8 @@ class _Reading:
     def _forget(self) -> None:
         self._journaled, self._queued = Claims(), Claims()
         self._starts: dict[str, int] = {}  # The entry before each run's first.
-        self._journal_seq = self._queue_seq = 0
+        self._journal_seq = 0
+        self._queue_seqs = dict.fromkeys(TASK_LANES, 0)
         self._reconnects = self._bus.connection.reconnects
 
     async def look(self, submission: Submission) -> tuple[bool, str]:
@@ -94,26 +129,29 @@ class _Reading:
         is_new = submission.is_new
         # The queue first: a task leaves it only once the journal has it. A new id needs only the session's user.
         if not (is_new and self._journaled.is_opened):
-            await self._read_queue(until_opened=is_new)
+            await asyncio.gather(*(self._read_queue(lane, until_opened=is_new) for lane in TASK_LANES))
             await self._read_journal(until_opened=is_new)
         self._journaled.check(run_id, fingerprint, task.user)
         if not self._journaled.fingerprints.get(run_id):
             self._queued.check(run_id, fingerprint, task.user, with_user=not self._journaled.is_opened)
 
-    async def _read_queue(self, *, until_opened: bool) -> None:
-        async for stored in self._bus.mailboxes.waiting(self._address, TASK, self._queue_seq):
+    async def _read_queue(self, lane: str, *, until_opened: bool) -> None:
+        async for stored in self._bus.mailboxes.waiting(self._address, lane, self._queue_seqs[lane]):
             mail, _ = await self._bus.mailboxes.open(stored)
             with suppress(ValidationError):
                 task = Task.model_validate(mail.body)
                 self._queued.add(self._address.run_id(mail.id), task.fingerprint)
                 self._queued.open(task.user)
-            self._queue_seq = stored.seq
+            self._queue_seqs[lane] = stored.seq
             if until_opened and self._queued.is_opened:
                 break
 
     async def _read_journal(self, *, until_opened: bool) -> None:
         async with aclosing(self._bus.journal.read(self._address, self._journal_seq)) as entries:
             async for committed in entries:
+                if committed.entry.is_tombstone and committed.entry.snapshot:
+                    self._journaled, self._starts = Claims(), {}
+                    self._journaled.pruned = frozenset(committed.entry.snapshot["runs"])
                 for _, run_id, data in committed.entry.records:
                     if run_id and "fingerprint" in data:
                         self._starts.setdefault(run_id, self._journal_seq)
@@ -138,8 +176,7 @@ class Submitter:
         advice = f"The task may be stored: submit it again with id={id!r}, which is safe."
         async with patience(self._bus, advice), reading.turn:
             exists, start = await reading.look(submission)
-            letter = Letter(address, TASK, submission.mail)
-            if not exists and not await self._bus.mailboxes.post(letter, digest(run_id)) and not submission.is_new:
+            if not exists and not await submission.post(self._bus) and not submission.is_new:
                 await reading.look(submission)  # Another came first, by a moment.
         return Run(self._bus, run_id, start, fingerprint)
 
@@ -147,7 +184,9 @@ class Submitter:
         """For a run that the caller will host. Raises `Conflict` if a task that was accepted first has its place."""
         reading = self._reading(submission.address)
         async with reading.turn:
-            _, start = await reading.look(submission)
+            exists, start = await reading.look(submission)
+        if not exists:
+            await self._bus.room.check()
         return Run(self._bus, submission.run_id, start, submission.fingerprint)
 
     def _reading(self, address: Address) -> _Reading:

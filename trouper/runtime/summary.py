@@ -1,11 +1,14 @@
 """What a reader can tell of runs from their events, and from the tasks that still wait in the queue."""
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Collection
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias, get_args
 
 from trouper.actors.agent import facts
-from trouper.actors.runs import Errored, FinalStatus, Finished, Result
+from trouper.actors.runs import facts as life
+from trouper.actors.runs.facts import ENDINGS, OPENINGS
+from trouper.actors.runs.result import FinalStatus, Result
+from trouper.actors.supervisor.state import ChildEnded, ChildStarted
 from trouper.bus.address import Address
 from trouper.bus.bus import Bus
 from trouper.bus.events import Event, events_in
@@ -14,10 +17,10 @@ from trouper.bus.mail import Position
 from trouper.bus.streams import Stored
 from trouper.providers.messages import Usage
 
-Status: TypeAlias = Literal["queued", "running", "waiting", FinalStatus]
+Status: TypeAlias = Literal["queued", "scheduled", "running", "waiting", "paused", "parked", FinalStatus]
 STATUSES: tuple[str, ...] = get_args(Status)
-ENDINGS = (Finished.type, Errored.type)
-_OPENINGS = (facts.RunQueued.type, facts.RunStarted.type)
+FINAL: tuple[str, ...] = get_args(FinalStatus)
+_BRIEF = ("user", "labels", "input", "priority", "deadline", "not_before", "retry_of")
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,35 +51,74 @@ class RunInfo:
     approvals: dict[str, Approval] = field(default_factory=dict)
     toolsets: dict[str, str] = field(default_factory=dict)
     """The toolset that each unanswered request has gone to."""
+    children: dict[str, str] = field(default_factory=dict)
+    """The run of each child that has not ended."""
+    priority: str = "normal"
+    deadline: float | None = None
+    not_before: float | None = None
+    retry_of: str | None = None
+    progress: dict[str, Any] | None = None
+    """The latest report of a call that is in flight."""
+    reason: str | None = None
+    """Why it is parked."""
+    paused: bool = False
+    started: float | None = None
 
     @classmethod
     def begun_by(cls, event: Event) -> "RunInfo | None":
-        if event.run_id and (event.type in _OPENINGS or (event.type in ENDINGS and not event.data["accepted"])):
+        if event.run_id and (event.type in OPENINGS or (event.type in ENDINGS and not event.data["accepted"])):
             return cls(event.run_id, event.name, event.session, event.time, event.time)
         return None
 
     def note(self, event: Event) -> None:
         data, self.updated = event.data, event.time
         match event.type:
-            case facts.RunQueued.type | facts.RunStarted.type | facts.RunSkipped.type:
-                self.user, self.labels, self.input = data["user"], data["labels"], data["input"]
+            case life.RunQueued.type | life.RunStarted.type | life.RunSkipped.type:
+                for key in _BRIEF:
+                    setattr(self, key, data[key])
+                self.started = event.time if event.type == life.RunStarted.type else None
+            case life.RunPaused.type:
+                self.paused = True
+            case life.RunResumed.type:
+                self.paused, self.reason = False, None
+            case life.RunParked.type:
+                self.reason = data["reason"]
+            case facts.ModelCalled.type:
+                self.reason = None
             case facts.ModelReplied.type:
                 self.usage += Usage(**data["usage"])
             case facts.ApprovalAsked.type:
                 asked = Approval(data["request_id"], self.id, data["tool"], data["arguments"], data["in_doubt"])
-                self.approvals[data["id"]] = asked
-            case facts.ToolCalled.type | facts.ToolsRequested.type if data["toolset"]:
-                self.toolsets[data.get("id", data["toolset"])] = data["toolset"]
+                self.approvals[data["id"]], self.reason = asked, None
+            case facts.ToolCalled.type | facts.ToolsRequested.type:
+                self.reason = None
+                if data["toolset"]:
+                    self.toolsets[data.get("id", data["toolset"])] = data["toolset"]
+            case facts.ToolProgressed.type:
+                self.progress = data
             case facts.ToolsListed.type:
                 self.toolsets.pop(data["toolset"], None)
             case facts.ToolReturned.type | facts.ToolFailed.type | facts.ToolLost.type | facts.ApprovalGiven.type:
                 self.toolsets.pop(data["id"], None)
                 self.approvals.pop(data["id"], None)
-            case Finished.type | Errored.type:
+                self.progress = None if self.progress and self.progress["id"] == data["id"] else self.progress
+            case ChildStarted.type:
+                self.children[data["child"]] = data["child_run"]
+            case ChildEnded.type:
+                self.children.pop(data["child"], None)
+                self.usage += Usage(**data["usage"])
+            case life.Finished.type | life.Errored.type:
                 self.status, self.output, self.error = data["status"], data["output"], data["error"]
-                self.toolsets.clear()
-        if self.status in ("running", "waiting") or event.type == facts.RunStarted.type:
-            self.status = "waiting" if self.approvals or self.toolsets else "running"
+                self.toolsets, self.children, self.paused, self.reason = {}, {}, False, None
+        if self.status not in FINAL:
+            self.status = self._standing()
+
+    def _standing(self) -> Status:
+        if self.paused or self.reason:
+            return "paused" if self.paused else "parked"
+        if self.started is None:
+            return "scheduled" if self.not_before else "queued"
+        return "waiting" if self.approvals or self.toolsets or self.children else "running"
 
 
 def result_in(event: Event) -> Result:
@@ -103,8 +145,10 @@ async def still_queued(bus: Bus, tasks: AsyncGenerator[Stored], of: Address) -> 
             and not fault
             and not (await bus.journal.head(address)).entry.has_taken(Position(lane, stored.seq))
         ):
-            given = {key: body[key] for key in ("user", "labels", "input") if key in body}
-            yield RunInfo(address.run_id(id), address.name, address.session, stored.time, stored.time, **given)
+            given = {key: body[key] for key in _BRIEF if key in body}
+            run = RunInfo(address.run_id(id), address.name, address.session, stored.time, stored.time, **given)
+            run.status = "scheduled" if run.not_before else "queued"
+            yield run
 
 
 async def find_queued(bus: Bus, run_id: str) -> RunInfo | None:
@@ -116,16 +160,16 @@ async def find_queued(bus: Bus, run_id: str) -> RunInfo | None:
     return None
 
 
-async def newest(bus: Bus, of: Address, status: Status | None, limit: int | None) -> list[RunInfo]:
+async def newest(bus: Bus, of: Address, statuses: Collection[str], limit: int | None) -> list[RunInfo]:
     """The newest runs, newest first. Only as much of the journal's tail is read as it takes to find them."""
 
     def select(runs: dict[str, RunInfo]) -> list[RunInfo]:
-        chosen = (run for run in runs.values() if status in (None, run.status))
+        chosen = (run for run in runs.values() if run.status in statuses)
         return sorted(chosen, key=lambda run: run.created)[::-1][:limit]
 
     # The queue first: a task leaves it only once the journal has it.
     queued: dict[str, RunInfo] = {}
-    for tasks in bus.mailboxes.queued_anywhere(of) if status in (None, "queued") else ():
+    for tasks in bus.mailboxes.queued_anywhere(of) if "queued" in statuses or "scheduled" in statuses else ():
         enough = limit and len(queued) + limit
         async for run in still_queued(bus, tasks, of):
             queued[run.id] = run

@@ -8,6 +8,8 @@ import socket
 import time
 from collections.abc import Callable
 from contextlib import AsyncExitStack, asynccontextmanager
+from functools import cache, partial
+from importlib.metadata import version
 from typing import Any, Self, TypeAlias
 
 from trouper.actors.agent.spec import AgentSpec
@@ -15,24 +17,32 @@ from trouper.actors.custom.actor import Actor
 from trouper.actors.custom.behavior import ActorKind
 from trouper.actors.kernel.behavior import Kind
 from trouper.actors.kernel.host import Host
-from trouper.actors.kernel.intake import Intake
+from trouper.actors.kernel.intake import Intake, Pump
+from trouper.actors.runs.limiter import LIMITERS
+from trouper.actors.schedules import SCHEDULES
+from trouper.actors.subscriptions import Subscriber, Subscription
+from trouper.actors.supervisor.spec import Supervisor
 from trouper.actors.tools.executor import wait_for_unstoppable
 from trouper.actors.tools.toolset import Toolset
 from trouper.bus.roster import WorkerInfo
 from trouper.errors import UsageError
 from trouper.loops import cancel, within
 from trouper.runtime.broker import open_bus
+from trouper.runtime.pruning import keep_pruning
 from trouper.runtime.settings import Settings
+from trouper.times import seconds
 from trouper.values import accepts
 
 log = logging.getLogger("trouper")
-Hostable: TypeAlias = AgentSpec | Toolset | type[Actor]
+_version = cache(partial(version, "trouper"))
+Hosted: TypeAlias = AgentSpec | Toolset | Supervisor | Subscription
+Hostable: TypeAlias = Hosted | type[Actor]
 
 
 def kind_of(thing: object) -> Kind | None:
     if isinstance(thing, type) and issubclass(thing, Actor):
         return ActorKind(thing)
-    return thing if isinstance(thing, AgentSpec | Toolset) else None
+    return thing if isinstance(thing, Hosted) else None
 
 
 class Worker:
@@ -41,7 +51,7 @@ class Worker:
     It changes no signal handler, loop policy or collector setting, so it can live inside any application.
 
     Args:
-        hosted: agents, toolsets and `Actor` classes.
+        hosted: agents, toolsets, supervisors, subscriptions and `Actor` classes.
         lifespan: makes an async context manager, whose value tools get as `ctx.deps`.
         concurrency: how many actors may be at work at once.
         drain_timeout: how long calls in flight get to finish. After that they count as crashed.
@@ -60,13 +70,16 @@ class Worker:
         self.kinds: dict[str, Kind] = {}
         for thing in {id(each): each for each in hosted}.values():
             if (kind := kind_of(thing)) is None:
-                raise UsageError(f"A worker hosts agents, toolsets and Actor classes, not {thing!r:.80}.")
+                raise UsageError(
+                    f"A worker hosts agents, toolsets, supervisors, subscriptions and Actor classes, not {thing!r:.80}."
+                )
             if self.kinds.setdefault(kind.name, kind) is not kind:
                 raise UsageError(f"Two things are named {kind.name!r}. Names are addresses: rename one.")
         if not self.kinds:
             raise UsageError("A worker needs something to host: an agent, a toolset or an Actor class.")
         if lifespan is not None and not accepts(lifespan, 0):
             raise UsageError("`lifespan` must be a function of no arguments that makes an async context manager.")
+        self._host: Host | None = None
         self._lifespan = asynccontextmanager(lifespan) if inspect.isasyncgenfunction(lifespan) else lifespan
         self._settings = Settings.load(
             url=url, token=token, namespace=namespace, concurrency=concurrency, drain_timeout=drain_timeout
@@ -75,44 +88,66 @@ class Worker:
     @property
     def id(self) -> str:
         """Different for each start of each worker."""
-        return self._host.id
+        return self._host.id if self._host else ""
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether it is connected and takes work: what a readiness probe should answer."""
+        host = self._host
+        return host is not None and host.bus.connection.up.is_set() and not host.draining
 
     async def __aenter__(self) -> Self:
-        for kind in self.kinds.values():
-            if isinstance(kind, AgentSpec):
-                kind.model.check()  # Now, and not by failing every task in the queue.
+        subscriptions = [each for each in self.kinds.values() if isinstance(each, Subscription)]
+        for kind in self.kinds.values():  # Now, and not by failing every task in the queue.
+            if isinstance(kind, AgentSpec | Subscription):
+                (kind.model if isinstance(kind, AgentSpec) else kind).check()
         settings, self._started = self._settings, time.time()
+        retention = None if settings.retention is None else seconds(settings.retention, "The setting `retention`")
         async with AsyncExitStack() as stack:
             deps = await stack.enter_async_context(self._lifespan()) if self._lifespan else None
             bus = await stack.enter_async_context(open_bus(settings))
             host = Host(bus, settings.timing, concurrency=settings.concurrency, deps=deps)
-            self._host = await stack.enter_async_context(host)
-            queues = [(kind, q) for kind in self.kinds.values() for q in bus.tickets.queues(kind.name, settings.lease)]
-            await bus.roster.enrol(self._describe)
-            for _, queue in queues:
-                await bus.tickets.create(queue)
-            self._intakes = [asyncio.create_task(Intake(host, kind, queue).run()) for kind, queue in queues]
-            self._stack = stack.pop_all()
+            await stack.enter_async_context(host)
+            self._subscribers = [Subscriber(host, each) for each in subscriptions]
+            pumps: list[Pump] = [*self._subscribers]
+            for kind in (*self.kinds.values(), LIMITERS, SCHEDULES):
+                pumps += [Intake(host, kind, queue) for queue in bus.tickets.queues(kind.name, settings.lease)]
+            await bus.roster.enrol(partial(self._describe, host))
+            for pump in pumps:
+                await pump.prepare()
+            self._tasks = [asyncio.create_task(pump.run()) for pump in pumps]
+            if retention is not None:
+                self._tasks.append(asyncio.create_task(keep_pruning(bus, retention, host.problems)))
+            for subscriber in self._subscribers:
+                stack.push_async_callback(subscriber.close)
+            stack.push_async_callback(self._drain, host)
+            self._host, self._stack = host, stack.pop_all()
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        async with self._stack:
-            await cancel(self._intakes)
-            if not await within(self._settings.drain_timeout, self._drain()):
-                log.warning("The drain timed out. Calls that are still in flight are abandoned.")
+        await self._stack.aclose()
 
-    async def _drain(self) -> None:
-        await self._host.drain()
-        await wait_for_unstoppable()
+    async def _drain(self, host: Host) -> None:
+        async def finish() -> None:
+            await host.drain()
+            for subscriber in self._subscribers:
+                await subscriber.drain()
+            await wait_for_unstoppable()
 
-    def _describe(self) -> WorkerInfo:
+        await cancel(self._tasks)
+        if not await within(self._settings.drain_timeout, finish()):
+            log.warning("The drain timed out. Calls that are still in flight are abandoned.")
+
+    def _describe(self, host: Host) -> WorkerInfo:
         return WorkerInfo(
-            id=self.id,
+            id=host.id,
             host=socket.gethostname(),
             pid=os.getpid(),
             started=self._started,
+            version=_version(),
             hosts={name: kind.kind for name, kind in self.kinds.items()},
+            problems=host.problems,
             concurrency=self._settings.concurrency,
-            active=len(self._host.active),
-            draining=self._host.draining,
+            active=len(host.active),
+            draining=host.draining,
         )

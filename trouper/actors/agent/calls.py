@@ -1,24 +1,26 @@
 """A turn's tool calls: which start, which wait for a person, and what becomes of those in doubt."""
 
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel
 
 from trouper.actors.agent import facts
 from trouper.actors.agent.state import OpenCall, Phase, SessionState, Turn
-from trouper.actors.kernel.behavior import Decisions, Interrupt, Start
+from trouper.actors.kernel.behavior import Decisions, Interrupt, Report, Start
+from trouper.actors.runs.task import Origin
 from trouper.actors.tools import toolset
-from trouper.actors.tools.context import Origin
 from trouper.actors.tools.executor import Call, Outcome, execute, no_such_tool
+from trouper.actors.tools.progress import Progress
 from trouper.actors.tools.tool import ToolSpec
 from trouper.bus.address import Address
 
 if TYPE_CHECKING:
     from trouper.actors.agent.spec import AgentSpec
 
-MAX_ATTEMPTS = 10  # A tool that kills its worker every time must not do so for ever.
-_UNKNOWN = "The worker was lost while this call ran, so its outcome is unknown: it may or may not have taken effect."
+DECIDE = "decide"
+_IN_DOUBT = "while this call ran, so its outcome is unknown: it may or may not have taken effect."
+_UNKNOWN = f"The worker was lost {_IN_DOUBT}"
 
 
 class Verdict(BaseModel, frozen=True):
@@ -55,7 +57,7 @@ class Calls:
         for name in self._agent.remotes:
             if name not in turn.listed:
                 yield facts.ToolsRequested(run_id=turn.id, toolset=name)
-                yield toolset.list_letter(turn.lister(name), self._address)
+                yield toolset.list_letter(turn.lister(name), self._address, turn.start.priority)
 
     def start_due(self, turn: Turn) -> Decisions:
         room = self._agent.limits.parallel_tools - len(turn.calls_in(Phase.RUNNING))
@@ -75,16 +77,30 @@ class Calls:
     def _start(self, turn: Turn, due: OpenCall, place: str | None) -> Decisions:
         id, name, arguments = due.call.id, due.call.name, due.call.arguments
         yield facts.ToolCalled(run_id=turn.id, id=id, tool=name, arguments=arguments, toolset=place)
-        origin = Origin(user=turn.start.user, labels=turn.start.labels, context=turn.start.context)
-        call = Call(id=id, tool=name, arguments=arguments, run_id=turn.id, origin=origin)
+        origin = Origin(**turn.start.inherited())
+        call = Call(id=id, tool=name, arguments=arguments, run_id=turn.id, origin=origin, crashes=due.crashes)
         if place:
             yield toolset.call_letter(due.executor(place), self._address, call)
         else:
             yield Start(_effect_of(due), partial(self._run_here, turn, due, call))
 
-    async def _run_here(self, turn: Turn, running: OpenCall, call: Call, _: object) -> Decisions:
+    async def _run_here(self, turn: Turn, running: OpenCall, call: Call, report: Report) -> Decisions:
+        def on_progress(progress: Progress) -> None:
+            report(self.on_progress(turn, call.id, progress._asdict()))
+
         tool = self._agent.functions[call.tool]
-        return self._settle(turn, running, await execute(tool, call, self._deps, self._agent.context))
+        return self._settle(turn, running, await execute(tool, call, self._deps, self._agent.context, on_progress))
+
+    def risk(self, turn: Turn) -> int | None:
+        """Of the calls that would start in this process."""
+        tools = (self._agent.functions.get(each.call.name) for each in turn.calls_in(Phase.DUE))
+        return max(
+            (turn.crashes.get(each.name, 0) for each in tools if each and not each.rules.isolation), default=None
+        )
+
+    def on_progress(self, turn: Turn, id: str, progress: dict[str, Any]) -> Decisions:
+        if (call := turn.calls.get(id)) and call.phase is Phase.RUNNING:
+            yield facts.ToolProgressed(run_id=turn.id, id=id, tool=call.call.name, **progress)
 
     def on_answer(self, turn: Turn, answer: toolset.Answer) -> Decisions:
         """An answer that nothing awaits is a repeat, or is too late, and stays in the toolset's journal."""
@@ -122,11 +138,12 @@ class Calls:
         spec, _ = self.tools().get(name, (None, None))
         if outcome.lost:
             yield facts.ToolLost(run_id=turn.id, id=id, tool=name)
-            policy = spec.on_crash if spec and not turn.stopping else "report"
-            if policy == "ask":
+            if turn.stopping:
+                yield self._cut_short(turn, running)
+            elif spec is None or spec.on_crash == "report":
+                yield self._failed(turn, running, f"{outcome.error} {_IN_DOUBT}" if outcome.error else _UNKNOWN)
+            elif spec.on_crash == "ask":
                 yield self._question(turn, running)
-            elif policy == "report" or running.attempts >= MAX_ATTEMPTS:
-                yield self._failed(turn, running, _UNKNOWN)
         elif outcome.error is not None:
             yield self._failed(turn, running, outcome.error)
         else:
@@ -137,11 +154,18 @@ class Calls:
         """Close the calls that are not running, and ask the others to stop."""
         for each in list(turn.calls.values()):
             if each.phase is Phase.RUNNING and each.toolset:
-                yield toolset.cancel_letter(each.executor(each.toolset), self._address)
+                yield toolset.cancel_letter(each.executor(each.toolset), self._address, turn.start.priority)
             elif each.phase is Phase.RUNNING:
                 yield Interrupt(_effect_of(each))
             elif each.phase is not Phase.DONE:
-                yield self._failed(turn, each, _UNKNOWN if each.attempts else "The run stopped before this call began.")
+                yield self._cut_short(turn, each)
+
+    def _cut_short(self, turn: Turn, call: OpenCall) -> facts.ToolFailed:
+        spec, _ = self.tools().get(call.call.name, (None, None))
+        is_safe = not call.attempts or (spec is not None and spec.on_crash == "retry")
+        return self._failed(
+            turn, call, _UNKNOWN if call.attempts else "The run stopped before this call began.", is_safe
+        )
 
     def give_up(self, turn: Turn) -> Decisions:
         for running in turn.calls_in(Phase.RUNNING):
@@ -157,8 +181,10 @@ class Calls:
             in_doubt=call.attempts > 0,
         )
 
-    def _failed(self, turn: Turn, call: OpenCall, error: str) -> facts.ToolFailed:
-        return facts.ToolFailed(run_id=turn.id, id=call.call.id, tool=call.call.name, error=error)
+    def _failed(self, turn: Turn, call: OpenCall, error: str, unfinished: bool = False) -> facts.ToolFailed:
+        return facts.ToolFailed(
+            run_id=turn.id, id=call.call.id, tool=call.call.name, error=error, unfinished=unfinished
+        )
 
 
 def _effect_of(call: OpenCall) -> str:

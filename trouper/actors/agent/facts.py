@@ -1,49 +1,10 @@
-"""The events in an agent's journal. docs/events.md is their reference."""
+"""The events that an agent adds to those of any run. docs/events.md is their reference."""
 
-from typing import Any, Literal
+from typing import Any
 
-from trouper.actors.runs import RunFact
-from trouper.actors.tools.context import Origin
+from trouper.actors.runs.facts import RunFact
 from trouper.actors.tools.tool import ToolSpec
-from trouper.providers.messages import Attachment, Finish, ToolCall, Usage
-
-
-class Accepted(RunFact, Origin, frozen=True):
-    input: Any
-    attachments: list[Attachment]
-    fingerprint: str
-    reply_to: str | None
-
-
-class RunQueued(Accepted, frozen=True):
-    type = "agent.run.queued"
-
-
-class RunStarted(Accepted, frozen=True):
-    type = "agent.run.before"
-    deadline: float | None
-
-
-class RunSkipped(Accepted, frozen=True):
-    """The task has come after its cancel."""
-
-    type = "agent.run.skipped"
-
-
-class RunJoined(RunFact, frozen=True):
-    """The same task came again, from someone else who wants the answer."""
-
-    type = "agent.run.joined"
-    reply_to: str
-
-
-class RunStopping(RunFact, frozen=True):
-    """A stop is requested. The run ends once its calls have stopped, or at `until`."""
-
-    type = "agent.run.stopping"
-    status: Literal["cancelled", "failed"]
-    reason: str | None
-    until: float
+from trouper.providers.messages import Finish, ToolCall, Usage
 
 
 class ModelCalled(RunFact, frozen=True):
@@ -112,6 +73,15 @@ class ToolReturned(CallFact, frozen=True):
 class ToolFailed(CallFact, frozen=True):
     type = "tool.call.error"
     error: str
+    unfinished: bool = False
+    """The run stopped first, and a retry of the run may safely make the call."""
+
+
+class ToolProgressed(CallFact, frozen=True):
+    type = "tool.call.progress"
+    message: str
+    done: float | None
+    total: float | None
 
 
 class ToolLost(CallFact, frozen=True):

@@ -53,7 +53,7 @@ class ModelCall:
         except (Exception, asyncio.CancelledError) as error:
             if is_being_cancelled():
                 raise
-            return ModelError(f"{source} raised {explain(error)}")
+            return ModelError(f"{source} raised {explain(error)}").with_traceback(error.__traceback__)
 
     async def _instructions(self) -> str:
         if isinstance(instructions := self._agent.instructions, str):

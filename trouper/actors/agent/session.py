@@ -1,86 +1,59 @@
-"""The agent's one loop: a session takes its runs in turn, and each run alternates model and tools."""
+"""The agent's one loop: each run of a session alternates model and tools."""
 
+import random
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal
-
-from pydantic import ValidationError
+from typing import TYPE_CHECKING
 
 from trouper.actors.agent import facts
-from trouper.actors.agent.calls import Calls, Verdict
+from trouper.actors.agent.calls import DECIDE, Calls, Verdict
 from trouper.actors.agent.model_call import ModelCall
-from trouper.actors.agent.state import Phase, SessionState, Turn
-from trouper.actors.agent.task import CANCEL, DECIDE, Task
-from trouper.actors.kernel.behavior import Behavior, Decisions, Fact, Interrupt, Refuse, Start
-from trouper.actors.runs import Errored, FinalStatus, Finished, refuse
+from trouper.actors.agent.state import MODEL, Phase, SessionState, Turn
+from trouper.actors.kernel.behavior import Decisions, Fact, Interrupt, Report, Start
+from trouper.actors.kernel.quarantine import POISON
+from trouper.actors.runs.facts import RunParked
+from trouper.actors.runs.runner import Runner
+from trouper.actors.runs.task import Task
 from trouper.actors.tools import toolset
 from trouper.actors.tools.executor import STOP_WAIT
 from trouper.bus.address import Address
-from trouper.bus.lanes import TASK
-from trouper.bus.mail import Mail, Reply
-from trouper.errors import Conflict, ModelError, UsageError, explain
+from trouper.bus.mail import Mail
+from trouper.errors import ModelError, explain, trace
 
 if TYPE_CHECKING:
-    from trouper.actors.agent.spec import AgentSpec
+    from trouper.actors.agent.spec import AgentSpec, Limits
 
-_MAX_QUEUED = 256  # Further tasks for a busy session wait in the broker.
-_TASK_FIELDS = "input, id, user, labels, context, attachments and reply_to"
+_SHORTEST_PARK, _LONGEST_PARK = 2, 300
 
 
-class Session(Behavior):
-    def __init__(self, agent: "AgentSpec", address: Address, deps: object) -> None:
+class Session(Runner[Turn]):
+    stop_wait = 3 * STOP_WAIT
+
+    def __init__(self, agent: "AgentSpec", limits: "Limits", address: Address, deps: object) -> None:
+        self.state = SessionState(limits.result_chars)
+        super().__init__(address, self.state, limits.seconds, limits.concurrency)
         self._agent = agent
-        self._address = address
+        self._limits = limits
         self._deps = deps
-        self.state = SessionState(agent.limits.result_chars)
         self._calls = Calls(agent, self.state, address, deps)
         self._model_call: ModelCall | None = None
+        self._fitting: Turn | None = None
 
-    def apply(self, fact: Fact) -> None:
-        self.state.apply(fact)
+    def _checked(self, task: Task) -> Task:
+        return self._agent.checked(task)
 
-    def receive(self, mail: Mail, now: float) -> Decisions:
+    def _on_mail(self, mail: Mail, now: float) -> Decisions:
         turn = self.state.turn
-        try:
-            if mail.kind == TASK:
-                yield from self._on_task(mail, now)
-            elif mail.kind == CANCEL:
-                yield from self._on_cancel(self._address.run_id(mail.id), now)
-            elif mail.kind not in (DECIDE, toolset.ANSWER):
-                problem = f"{self._agent.name!r} is an agent, which takes only tasks."
-                yield from toolset.turn_away(self._address, mail, problem)
-            elif turn and mail.kind == DECIDE:
-                yield from self._calls.on_verdict(turn, Verdict.model_validate(mail.body), mail.id)
-            elif turn:
-                yield from self._on_answer(turn, toolset.Answer.model_validate(mail.body), now)
-        except ValidationError as error:
-            yield Refuse(mail, UsageError(f"This {mail.kind} message is not valid. {explain(error)}"))
-
-    def _on_task(self, mail: Mail, now: float) -> Decisions:
-        state, run_id = self.state, self._address.run_id(mail.id)
-        is_repeat = run_id in state.claims.fingerprints
-        fingerprint = "malformed"
-        try:
-            task = self._task_in(mail)
-            fingerprint = task.fingerprint
-            state.claims.check(run_id, fingerprint, task.user)
-            task = task if is_repeat else self._agent.checked(task)
-        except (UsageError, Conflict) as error:
-            yield from [Refuse(mail, error)] if is_repeat else refuse(self._address, mail, error, fingerprint)
-            return
-
-        fields = vars(task) | {"run_id": run_id, "fingerprint": fingerprint, "reply_to": mail.reply_to}
-        if not is_repeat:
-            accepted = facts.RunQueued.model_validate(fields)
-            yield accepted if state.turn or state.queue else self._started(accepted, now)
-            return
-        if state.claims.fingerprints[run_id] is None:
-            yield facts.RunSkipped.model_validate(fields)
-        if mail.reply_to and run_id in state.results:
-            yield Reply(mail.reply_to, state.results[run_id].as_reply())
-        elif mail.reply_to and mail.reply_to not in state.reply_to[run_id]:
-            yield facts.RunJoined(run_id=run_id, reply_to=mail.reply_to)
+        if mail.kind not in (DECIDE, toolset.ANSWER, toolset.PROGRESS):
+            problem = f"{self._agent.name!r} is an agent, which takes only tasks."
+            yield from toolset.turn_away(self._address, mail, problem)
+        elif turn and mail.kind == DECIDE:
+            yield from self._calls.on_verdict(turn, Verdict.model_validate(mail.body), mail.id)
+        elif turn and mail.kind == toolset.PROGRESS:
+            yield from self._calls.on_progress(turn, mail.id, mail.body)
+        elif turn:
+            yield from self._on_answer(turn, toolset.Answer.model_validate(mail.body), now)
 
     def _on_answer(self, turn: Turn, answer: toolset.Answer, now: float) -> Decisions:
         if answer.sender != turn.lister(answer.sender.name) or answer.outcome.error is None:
@@ -88,94 +61,99 @@ class Session(Behavior):
         elif not turn.stopping:
             yield from self._stop(turn, "failed", f"remote() needs a toolset. {answer.outcome.error}", now)
 
-    def _task_in(self, mail: Mail) -> Task:
-        try:
-            return Task.model_validate(mail.body)
-        except ValidationError as error:
-            raise UsageError(f"The task is not valid ({explain(error)}). Its fields are {_TASK_FIELDS}.") from None
-
-    def _started(self, queued: facts.RunQueued, now: float) -> facts.RunStarted:
-        seconds = self._agent.limits.seconds
-        return facts.RunStarted(**vars(queued), deadline=seconds and now + seconds)
-
-    def _on_cancel(self, run_id: str, now: float) -> Decisions:
-        turn = self.state.turn
-        if turn and turn.id == run_id:
-            if not turn.stopping:
-                yield from self._stop(turn, "cancelled", None, now)
-        elif run_id not in self.state.results:
-            # If the task has not come yet, it will find its run over.
-            yield from self._end(run_id, "cancelled", accepted=run_id in self.state.queue)
-
     def advance(self, now: float) -> Decisions:
-        turn, limits = self.state.turn, self._agent.limits
-        if turn is None:
-            if self.state.queue:
-                yield self._started(next(iter(self.state.queue.values())), now)
-        elif turn.stopping:
-            if now >= turn.stopping.until or not turn.calls_in(Phase.RUNNING):
-                yield from self._calls.give_up(turn)
-                yield from self._end(turn.id, turn.stopping.status, error=turn.stopping.reason, usage=turn.usage)
-        elif turn.final and not turn.calls:
-            yield from self._end(turn.id, "completed", output=turn.final.result, usage=turn.usage)
-        elif turn.start.deadline and now >= turn.start.deadline:
-            yield from self._stop(turn, "failed", "The run passed its time limit. Raise Limits(seconds=...).", now)
+        turn = self.state.turn
+        if turn and turn.final and not (turn.calls or turn.stopping):
+            return self._end(turn.id, "completed", output=turn.final.result)
+        if turn and not turn.stopping and (culprit := _culprit(turn)) is not None:
+            what = f"the tool {culprit}" if culprit else "a model call or the instructions"
+            reason = f"The run's process died {POISON} times in a row during {what}, so the run is given up."
+            return self._stop(turn, "failed", reason, now, POISON)
+        return super().advance(now)
+
+    def _proceed(self, turn: Turn, now: float) -> Decisions:
+        if misfit := self._misfit(turn):
+            yield _parked(turn, misfit, now)
         elif turn.calls:
             yield from self._calls.start_due(turn)
         elif turn.asking or now < turn.retry_at:
             return
         elif not all(map(turn.listed.get, self._agent.remotes)):
             yield from self._calls.ask_for_lists(turn)
-        elif turn.steps >= limits.steps:
-            problem = f"The run reached its limit of {limits.steps} steps. Raise Limits(steps=...)."
-            yield from self._end(turn.id, "failed", error=problem, usage=turn.usage)
+        elif turn.steps >= (steps := self._limits.steps):
+            problem = f"The run reached its limit of {steps} steps. Raise Limits(steps=...)."
+            yield from self._end(turn.id, "failed", error=problem)
         elif clash := self._calls.name_clash():
-            yield from self._end(turn.id, "failed", error=clash, usage=turn.usage)
+            yield from self._end(turn.id, "failed", error=clash)
         else:
             yield facts.ModelCalled(run_id=turn.id, model=self._agent.model.name, step=turn.steps + 1)
             self._model_call = ModelCall(self._agent, turn, self._deps)
             yield Start(_effect_of(turn), partial(self._ask, turn, self._model_call))
 
-    async def _ask(self, turn: Turn, call: ModelCall, notify: Callable[[], None]) -> Decisions:
+    def _misfit(self, turn: Turn) -> str | None:
+        """Other code may have accepted the run."""
+        misfit = None if self._fitting is turn else self._agent.misfit(turn.start)
+        self._fitting = None if misfit else turn
+        return misfit
+
+    async def _ask(self, turn: Turn, call: ModelCall, report: Report) -> Decisions:
         tools = [spec for spec, _ in self._calls.tools().values()]
-        return self._on_reply(turn, call, await call.ask(self.state.messages.copy(), tools, notify))
+        reply = await call.ask(self.state.messages.copy(), tools, partial(report, None))
+        return self._on_reply(turn, call, reply)
 
     def _on_reply(self, turn: Turn, call: ModelCall, reply: facts.ModelReplied | ModelError) -> Decisions:
         if self._model_call is not call:  # The run was stopped in the meantime.
             return
         self._model_call = None
         if isinstance(reply, ModelError):
-            pause = self._agent.model.pause_after(reply, turn.failures + 1)
-            retry_at = None if pause is None else time.time() + pause
-            yield facts.ModelFailed(run_id=turn.id, error=explain(reply), retry_at=retry_at)
-            if pause is None:
-                yield from self._end(turn.id, "failed", error=explain(reply), usage=turn.usage)
+            yield from self._on_error(turn, reply, time.time())
             return
         yield reply
         if reply.tool_calls:
             return
         if reply.finish == "content_filter":
-            yield from self._end(turn.id, "failed", error="The provider's filter stopped the reply.", usage=turn.usage)
+            yield from self._end(turn.id, "failed", error="The provider's filter stopped the reply.")
         else:
-            truncated = reply.finish == "length"
-            yield from self._end(turn.id, "completed", output=reply.text, usage=turn.usage, truncated=truncated)
+            yield from self._end(turn.id, "completed", output=reply.text, truncated=reply.finish == "length")
 
-    def _stop(self, turn: Turn, status: Literal["cancelled", "failed"], reason: str | None, now: float) -> Decisions:
-        yield facts.RunStopping(run_id=turn.id, status=status, reason=reason, until=now + 3 * STOP_WAIT)
+    def _on_error(self, turn: Turn, error: ModelError, now: float) -> Decisions:
+        """First the model's own quick retries, then parking for as long as it may be an outage, then a dead letter."""
+        pause = self._agent.model.pause_after(error, turn.failures + 1)
+        yield facts.ModelFailed(run_id=turn.id, error=explain(error), retry_at=None if pause is None else now + pause)
+        if pause is not None:
+            return
+        left = (turn.parked.since if turn.parked else now) + self._limits.outage - now
+        if error.transient and left > (told := error.retry_after or 0):
+            yield _parked(turn, explain(error), now, at_least=told, at_most=left)
+        else:
+            yield from self._end(
+                turn.id, "failed", error=explain(error), attempts=turn.failures, traceback=trace(error)
+            )
+
+    def _is_busy(self, turn: Turn) -> bool:
+        return turn.asking or bool(turn.calls_in(Phase.RUNNING))
+
+    def _is_idle(self, turn: Turn) -> bool:
+        return turn.only_asks()
+
+    def _interrupt(self, turn: Turn) -> Decisions:
         if call := self._model_call:
             self._model_call = None
             yield Interrupt(_effect_of(turn))
             yield facts.ModelFailed(run_id=turn.id, error="The run was stopped.", kept=call.text)
         yield from self._calls.interrupt(turn)
 
-    def _end(self, run_id: str, status: FinalStatus, **details: Any) -> Decisions:
-        ended = (Errored if status == "failed" else Finished)(
-            run_id=run_id, status=status, fingerprint=self.state.claims.fingerprints.get(run_id), **details
-        )
-        subjects = self.state.reply_to.get(run_id, [])
-        yield ended
-        for subject in subjects:
-            yield Reply(subject, ended.result.as_reply())
+    def _give_up(self, turn: Turn) -> Decisions:
+        return self._calls.give_up(turn)
+
+    def _next_try(self, turn: Turn, now: float) -> float:
+        return turn.retry_at
+
+    def risk(self) -> int | None:
+        turn = self.state.turn
+        if turn is None or turn.stopping or _culprit(turn) is not None:
+            return None
+        return self._calls.risk(turn) if turn.calls else turn.crashes.get(MODEL, 0)
 
     def recover(self) -> Decisions:
         if turn := self.state.turn:
@@ -186,18 +164,16 @@ class Session(Behavior):
     def progress(self) -> Iterable[Fact]:
         return self._model_call.news() if self._model_call else ()
 
-    def deadline(self) -> float | None:
-        if (turn := self.state.turn) is None:
-            return None
-        if turn.stopping:
-            return turn.stopping.until
-        return min(filter(None, (turn.start.deadline, turn.retry_at)), default=None)
 
-    def is_full(self) -> bool:
-        return len(self.state.queue) >= _MAX_QUEUED
+def _culprit(turn: Turn) -> str | None:
+    return next((name for name, count in turn.crashes.items() if count >= POISON), None) if turn.crashes else None
 
-    def expects_more(self) -> bool:
-        return self._address.session is not None or self.state.turn is not None
+
+def _parked(turn: Turn, reason: str, now: float, at_least: float = 0, at_most: float = _LONGEST_PARK) -> RunParked:
+    """Each wait is as long as the trouble has lasted, so they double. Jitter keeps a queue from waking at once."""
+    since = turn.parked.since if turn.parked else now
+    pause = min(max(now - since, _SHORTEST_PARK), _LONGEST_PARK) * random.uniform(0.75, 1)
+    return RunParked(run_id=turn.id, reason=reason, since=since, until=now + max(min(pause, at_most), at_least))
 
 
 def _effect_of(turn: Turn) -> str:

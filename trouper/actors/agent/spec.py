@@ -9,7 +9,7 @@ from pydantic import PydanticUserError, ValidationError
 
 from trouper.actors.agent.session import Session
 from trouper.actors.agent.state import RESULT_CHARS
-from trouper.actors.agent.task import Task
+from trouper.actors.runs.task import Brief, Task
 from trouper.actors.tools.context import Context
 from trouper.actors.tools.tool import ToolSpec, by_name, listed
 from trouper.actors.tools.toolset import Remote, Toolset
@@ -38,8 +38,16 @@ class Limits:
     result_chars: int = RESULT_CHARS
     """How much of a tool's result the model sees. The journal keeps all of it."""
 
+    concurrency: int | None = None
+    """Runs at work at once, across all workers. One that is paused, parked or waits for a person does not count."""
+
+    outage: float = 3600
+    """For how many seconds a worker parks a run whose provider keeps failing, before it gives the run up."""
+
     def __post_init__(self) -> None:
-        for name in ("steps", "parallel_tools", "result_chars"):
+        if not (isinstance(self.outage, int | float) and 0 <= self.outage <= _MOST_SECONDS):
+            raise UsageError(f"Limits(outage=...) must be a number of seconds from 0 to {_MOST_SECONDS:,}.")
+        for name in ("steps", "parallel_tools", "result_chars", *["concurrency"] * (self.concurrency is not None)):
             if not (isinstance(value := getattr(self, name), int) and value > 0):
                 raise UsageError(f"Limits({name}=...) must be a whole number above zero, not {value!r}.")
         if self.seconds is not None and not (
@@ -103,7 +111,7 @@ class AgentSpec:
         return type(self)(**{name: getattr(self, name) for name in names} | changes)
 
     def activate(self, address: Address, deps: object) -> Session:
-        return Session(self, address, deps)
+        return Session(self, self.limits, address, deps)
 
     def checked(self, task: Task) -> Task:
         """The task, with its input and context as their declared types make them."""
@@ -116,6 +124,15 @@ class AgentSpec:
         if not task.input.strip() and not task.attachments:
             raise UsageError(f"The input for {self.name!r} is empty. Send some text.")
         return task
+
+    def misfit(self, accepted: Brief) -> str | None:
+        """Why this code cannot carry on with a run that other code accepted."""
+        try:
+            if self.context is not Any:
+                self._check("context", self.context, accepted.context)
+        except UsageError as error:
+            return f"This worker's code does not fit the run. {error} Deploy code that accepts it, or cancel the run."
+        return None
 
     def _check(self, what: str, annotation: Any, value: Any) -> Any:
         try:

@@ -7,16 +7,16 @@ from typing import Any
 from pydantic_core import to_json
 
 from trouper.actors.agent import facts
-from trouper.actors.agent.task import Claims
 from trouper.actors.kernel.behavior import Fact
-from trouper.actors.runs import Ended, Result
+from trouper.actors.runs import state
+from trouper.actors.runs.facts import Ended, RunStarted
 from trouper.actors.tools.tool import ToolSpec
 from trouper.bus.address import Address
-from trouper.providers.messages import AssistantMessage, Message, ToolCall, ToolMessage, Usage, UserMessage
+from trouper.providers.messages import AssistantMessage, Message, ToolCall, ToolMessage, UserMessage
 from trouper.values import digest
 
 RESULT_CHARS = 50_000
-_CANCELLED = AssistantMessage("[This request was cancelled.]", interrupted=True)
+MODEL = ""  # Its name among those of the tools.
 
 
 class Phase(Enum):
@@ -31,10 +31,12 @@ class OpenCall:
     call: ToolCall
     phase: Phase = Phase.DUE
     attempts: int = 0
+    crashes: int = 0  # The tool's, when this attempt began. Calls that are lost together count as one.
     toolset: str | None = None
     approved: bool = False
     question: facts.ApprovalAsked | None = None
     answer: ToolMessage | None = None
+    is_unfinished: bool = False
 
     def executor(self, toolset: str) -> Address:
         """Where the current attempt runs. Sending it there twice starts it once."""
@@ -42,23 +44,17 @@ class OpenCall:
 
 
 @dataclass(slots=True)
-class Turn:
-    """The run in progress."""
-
-    start: facts.RunStarted
-    usage: Usage = field(default_factory=Usage)
+class Turn(state.Turn):
+    said: list[Message] = field(default_factory=list)  # What it has added to the history.
     steps: int = 0
     asking: bool = False  # A model call is in flight.
     failures: int = 0
     retry_at: float = 0
+    crashes: dict[str, int] = field(default_factory=dict)  # Workers lost in a row to the model, or to each tool.
     calls: dict[str, OpenCall] = field(default_factory=dict)
+    last_calls: dict[str, OpenCall] = field(default_factory=dict)
     listed: dict[str, bool] = field(default_factory=dict)  # Remote toolsets asked, and whether each has answered.
     final: facts.ToolReturned | None = None
-    stopping: facts.RunStopping | None = None
-
-    @property
-    def id(self) -> str:
-        return self.start.run_id
 
     def lister(self, toolset: str) -> Address:
         return Address.solo(toolset, f"list-{digest(self.id)}")
@@ -74,113 +70,104 @@ class Turn:
     def questions(self) -> list[facts.ApprovalAsked]:
         return [each.question for each in self.calls_in(Phase.ASKING) if each.question]
 
+    def only_asks(self) -> bool:
+        return bool(self.calls) and all(each.phase in (Phase.ASKING, Phase.DONE) for each in self.calls.values())
 
-class SessionState:
+
+class SessionState(state.RunsState[Turn]):
     def __init__(self, result_chars: int = RESULT_CHARS) -> None:
+        super().__init__()
         self._result_chars = result_chars
         self.messages: list[Message] = []
-        self.claims = Claims()
-        self.queue: dict[str, facts.RunQueued] = {}
-        self.turn: Turn | None = None
-        self.reply_to: dict[str, list[str]] = {}  # For each run that has not ended.
-        self.results: dict[str, Result] = {}
         self.remote_tools: dict[str, dict[str, ToolSpec]] = {}
 
-    def apply(self, fact: Fact) -> None:
-        if self.turn and fact.run_id == self.turn.id and self._apply_to_turn(self.turn, fact):
-            return
-        match fact:
-            case facts.RunQueued():
-                self._accept(fact)
-                self.queue[fact.run_id] = fact
-            case facts.RunStarted():
-                if self.queue.pop(fact.run_id, None) is None:
-                    self._accept(fact)
-                self.turn = Turn(fact)
-                self.messages.append(UserMessage(as_text(fact.input), fact.attachments))
-            case facts.RunSkipped():
-                self._claim(fact)
-            case facts.RunJoined():
-                self.reply_to[fact.run_id].append(fact.reply_to)
-            case Ended():
-                self.claims.add(fact.run_id, fact.fingerprint)
-                self.results[fact.run_id] = fact.result
-                self.queue.pop(fact.run_id, None)
-                self.reply_to.pop(fact.run_id, None)
-                if self.turn and self.turn.id == fact.run_id:
-                    self.turn = None
-                    self._close_turn(fact)
+    def _say(self, turn: Turn, *messages: Message) -> None:
+        turn.said += messages
+        self.messages += messages
 
-    def _accept(self, fact: facts.Accepted) -> None:
-        self._claim(fact)
-        self.reply_to[fact.run_id] = [fact.reply_to] if fact.reply_to else []
+    def _open(self, start: RunStarted, earlier: Turn | None) -> Turn:
+        turn = Turn(start)
+        self._say(turn, UserMessage(as_text(start.input), start.attachments))
+        if earlier:
+            self._carry_on(turn, earlier)
+        return turn
 
-    def _claim(self, fact: facts.Accepted) -> None:
-        self.claims.add(fact.run_id, fact.fingerprint)
-        self.claims.open(fact.user)
+    def _carry_on(self, turn: Turn, earlier: Turn) -> None:
+        """The earlier attempt's calls and their results move to the end of the history, so none is made again."""
+        moved = set(map(id, earlier.said))
+        self.messages = [each for each in self.messages if id(each) not in moved]
+        done = [each for each in earlier.said[1:] if not isinstance(each, AssistantMessage) or each.tool_calls]
+        unfinished = [each for each in earlier.last_calls.values() if each.is_unfinished]
+        turn.final = earlier.final
+        if unfinished and earlier.start.input == turn.start.input:
+            turn.calls, done = earlier.last_calls, done[: -len(earlier.last_calls)]
+            for call in unfinished:
+                call.phase, call.answer, call.is_unfinished = Phase.DUE, None, False
+        self._say(turn, *done)
 
-    def _close_turn(self, ended: Ended) -> None:
+    def _close(self, turn: Turn, ended: Ended) -> None:
         last = self.messages[-1]
         if ended.status == "failed" and isinstance(last, UserMessage):
             self.messages.pop()  # It may be what the provider refused, and would then fail every later turn.
         elif ended.status == "cancelled" and not isinstance(last, AssistantMessage):
-            self.messages.append(_CANCELLED)  # Or the model would carry the request out in the next turn.
+            # Or the model would carry the request out in the next turn.
+            self._say(turn, AssistantMessage("[This request was cancelled.]", interrupted=True))
 
-    def _apply_to_turn(self, turn: Turn, fact: Fact) -> bool:
+    def _apply_to_turn(self, turn: Turn, fact: Fact) -> None:
         match fact:
             case facts.ModelCalled():
                 turn.asking, turn.retry_at = True, 0
             case facts.ModelReplied():
-                turn.asking, turn.failures = False, 0
+                turn.asking, turn.failures, turn.parked = False, 0, None
+                turn.crashes.pop(MODEL, None)
                 turn.steps += 1
                 turn.usage += fact.usage
                 turn.calls = {call.id: OpenCall(call) for call in fact.tool_calls}
                 if fact.text or fact.tool_calls:  # Providers refuse an empty message.
-                    self.messages.append(AssistantMessage(fact.text, fact.tool_calls, fact.thinking, fact.echo))
+                    self._say(turn, AssistantMessage(fact.text, fact.tool_calls, fact.thinking, fact.echo))
+            case facts.CallFact():
+                self._apply_to_call(turn, turn.calls[fact.id], fact)
             case facts.ModelFailed():
                 turn.asking, turn.retry_at = False, fact.retry_at or 0
                 turn.failures += 0 if fact.crashed else 1
+                turn.crashes[MODEL] = turn.crashes.get(MODEL, 0) + 1 if fact.crashed else 0
                 if fact.kept:
-                    self.messages.append(AssistantMessage(fact.kept, interrupted=True))
-            case facts.CallFact():
-                self._apply_to_call(turn, turn.calls[fact.id], fact)
+                    self._say(turn, AssistantMessage(fact.kept, interrupted=True))
             case facts.ToolsRequested():
                 turn.listed[fact.toolset] = False
             case facts.ToolsListed():
                 turn.listed[fact.toolset] = True
                 if fact.tools is not None:
                     self.remote_tools[fact.toolset] = {spec.name: spec for spec in fact.tools}
-            case facts.RunStopping():
-                turn.stopping = fact
-            case _:
-                return False
-        return True
 
     def _apply_to_call(self, turn: Turn, call: OpenCall, fact: facts.CallFact) -> None:
         match fact:
             case facts.ToolCalled():
-                call.phase, call.toolset = Phase.RUNNING, fact.toolset
+                call.phase, call.toolset, call.crashes = Phase.RUNNING, fact.toolset, turn.crashes.get(fact.tool, 0)
                 call.attempts += 1
             case facts.ToolReturned():
                 turn.final = turn.final or (fact if fact.final else None)
                 self._answer(turn, call, as_text(fact.result), is_error=False)
             case facts.ToolFailed():
+                call.is_unfinished = fact.unfinished
                 self._answer(turn, call, f"Error: {fact.error}", is_error=True)
             case facts.ToolLost():
-                call.phase = Phase.DUE
+                call.phase, turn.crashes[fact.tool] = Phase.DUE, call.crashes + 1
             case facts.ApprovalAsked():
                 call.phase, call.question = Phase.ASKING, fact
             case facts.ApprovalGiven():
                 call.phase, call.approved = Phase.DUE, fact.approved
 
     def _answer(self, turn: Turn, call: OpenCall, text: str, *, is_error: bool) -> None:
+        if call.phase is Phase.RUNNING:
+            turn.crashes.pop(call.call.name, None)
         if len(text) > (limit := self._result_chars):
             text = f"{text[:limit]}\n[Cut: these are the first {limit:,} of {len(text):,} characters.]"
         call.phase, call.answer = Phase.DONE, ToolMessage(call.call.id, call.call.name, text, is_error)
         # Results join the history together, in the order of their calls.
         if all(each.answer for each in turn.calls.values()):
-            self.messages += [each.answer for each in turn.calls.values() if each.answer]
-            turn.calls = {}
+            self._say(turn, *(each.answer for each in turn.calls.values() if each.answer))
+            turn.calls, turn.last_calls = {}, turn.calls
 
 
 def as_text(value: Any) -> str:

@@ -4,15 +4,16 @@ import inspect
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, is_dataclass
-from functools import cache
-from typing import Any, ClassVar, NamedTuple, TypeVar, get_type_hints
+from functools import cache, partial
+from typing import Any, ClassVar, NamedTuple, TypeVar, get_type_hints, overload
 
 from pydantic import BaseModel
 
 from trouper.bus.address import Address, check_name, new_id
-from trouper.bus.lanes import TASK
+from trouper.bus.lanes import TASK, WORK
 from trouper.bus.mail import Letter, Mail
 from trouper.errors import UsageError
+from trouper.times import Span, Time, start_time
 from trouper.values import check_no_secret, plain
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -28,14 +29,24 @@ class Actor(BaseModel, extra="forbid", ser_json_bytes="base64", val_json_bytes="
     actor_name: ClassVar[str | None] = None
 
 
-def handler(method: F) -> F:
+@overload
+def handler(method: F, /) -> F: ...
+@overload
+def handler(*, retries: int = 0) -> Callable[[F], F]: ...
+def handler(method: F | None = None, /, *, retries: int = 0) -> Any:
     """Mark a method, sync or async, as the handler of the message type that its first parameter names.
 
     What it returns answers an `ask`. Its changes to the state are committed once, or not at all if it
     raises. After a crash it may be called again, so anything else that it does should be idempotent.
     A second parameter is given an `ActorContext`.
+
+    If it raises, it is tried up to `retries` more times, with backoff, while later messages wait.
     """
-    method.__dict__["_is_handler"] = True
+    if not (isinstance(retries, int) and retries >= 0):
+        raise UsageError(f"`retries` must be a whole number, 0 or more, not {retries!r}.")
+    if method is None:
+        return partial(handler, retries=retries)
+    method.__dict__["_handler_retries"] = retries
     return method
 
 
@@ -47,9 +58,11 @@ class ActorContext:
     """The same each time that one message is handled."""
     letters: list[Letter] = field(default_factory=list, repr=False)
 
-    def tell(self, actor: type[Actor] | str, key: str, message: object) -> None:
+    def tell(
+        self, actor: type[Actor] | str, key: str, message: object, *, delay: Span | None = None, at: Time | None = None
+    ) -> None:
         """Send a message once this one's change of state is committed, and only then. It is not awaited."""
-        self.letters.append(Letter(Address.of(name_of(actor), key), TASK, mail_for(actor, message)))
+        self.letters.append(letter_for(actor, key, mail_for(actor, message), start_time(delay, at)))
 
 
 class Handler(NamedTuple):
@@ -57,6 +70,7 @@ class Handler(NamedTuple):
     message_type: Any
     answer_type: Any
     takes_context: bool
+    retries: int
 
 
 def name_of(actor: type[Actor] | str) -> str:
@@ -71,7 +85,7 @@ def handlers_of(actor: type[Actor]) -> dict[str, Handler]:
     found: dict[str, Handler] = {}
     methods = {name: each for base in reversed(actor.__mro__) for name, each in vars(base).items()}
     for method in methods.values():
-        if not inspect.isfunction(method) or "_is_handler" not in vars(method):
+        if not inspect.isfunction(method) or "_handler_retries" not in vars(method):
             continue
         hints, (_, *parameters) = get_type_hints(method), inspect.signature(method).parameters
         kind = hints.get(parameters[0]) if parameters else None
@@ -79,7 +93,9 @@ def handlers_of(actor: type[Actor]) -> dict[str, Handler]:
             raise UsageError(f"{method.__qualname__} must take a message: a pydantic model or a dataclass.")
         if kind.__name__ in found:
             raise UsageError(f"{actor.__name__} has two handlers for {kind.__name__}. Keep one.")
-        found[kind.__name__] = Handler(method, kind, hints.get("return", Any), len(parameters) > 1)
+        found[kind.__name__] = Handler(
+            method, kind, hints.get("return", Any), len(parameters) > 1, vars(method)["_handler_retries"]
+        )
     return found
 
 
@@ -97,6 +113,12 @@ def mail_for(actor: type[Actor] | str, message: object, id: str | None = None, r
     value = plain(message, "The message")
     check_no_secret(message, "The message")
     return Mail(MESSAGE, id or new_id(), {"type": kind.__name__, "value": value}, reply_to)
+
+
+def letter_for(actor: type[Actor] | str, key: str, mail: Mail, at: float | None) -> Letter:
+    """One that is delayed has been accepted long before it is due, so it does not queue behind new tasks."""
+    to = Address.of(name_of(actor), key)
+    return Letter(to, TASK, mail) if at is None else Letter(to, WORK, mail).at(at)
 
 
 def _is_message_type(kind: type) -> bool:

@@ -35,6 +35,7 @@ class Activation:
         self.inbox = Inbox(host.bus, address)
         self.inbox.unchecked.add(CONTROL)  # A cancel must not lose the race against the task that it names.
         self.owning = False
+        self.is_busy = False  # It has effects whose outcomes are not yet recorded.
         self.gone = asyncio.Event()
         self._stirred = asyncio.Event()
         self._effects = Effects(self.stir)
@@ -57,7 +58,8 @@ class Activation:
                         lost,
                     )
             finally:
-                self.owning = False
+                self.owning = self.is_busy = False
+                self.host.quarantine.forget(self)
                 await self._effects.abandon()
 
     async def _contend(self) -> Committed | None:
@@ -90,7 +92,7 @@ class Activation:
         draft = Draft(ledger)
         if previous := ledger.head.entry.owner:
             if outbox := ledger.head.entry.outbox:
-                await self.bus.mailboxes.send(outbox, ledger.head.seq)
+                await self.bus.mailboxes.send(self.address, outbox, ledger.head.seq)
             draft.add([TakenOver(actor=str(self.address), previous=previous, worker=self.host.id)])
             draft.add(ledger.behavior.recover())
         while True:
@@ -98,9 +100,9 @@ class Activation:
             await self._decide(ledger, draft)
             await self._commit(ledger, draft)
             if not (any(draft.outbox) or self.inbox.has_mail(ledger.head.entry)):
-                if not ledger.head.entry.owned:
+                if not (ledger.head.entry.owned or self._is_held_back(ledger, draft)):
                     break
-                await self._rest(ledger)
+                await self._rest(ledger, draft.now)
             draft = Draft(ledger)
         await self.inbox.give_all_back()  # The anchor, if this worker leaves work for another.
         self.host.shelve(ledger)
@@ -119,35 +121,40 @@ class Activation:
                 if fault:
                     draft.add([Refuse(mail, UsageError(fault))], stored)
                 elif mail.kind == WAKE:
-                    ledger.timer = None  # It may have come early, by this worker's clock.
+                    if mail.body["at"] == draft.timer:
+                        draft.timer = None  # It may have come early, by this worker's clock.
                 else:
                     draft.add(behavior.receive(mail, draft.now), stored)
         while self._advance(ledger, draft):
             pass
+        self.is_busy |= bool(draft.orders)
         self.inbox.note_fullness(behavior.is_full())
 
     async def _commit(self, ledger: Ledger, draft: Draft) -> None:
         """The order of these writes is the design. Each comment says what a crash there would do."""
         behavior, mailboxes = ledger.behavior, self.bus.mailboxes
         owned = bool(self._effects or draft.orders or any(draft.outbox)) or self._stays(ledger)
-        unfinished = owned or any(True for _ in behavior.advance(draft.now))
+        unfinished = owned or behavior.is_due(draft.now)
         anchor = self._anchor(ledger, draft) if unfinished else None
         entry = draft.entry(self.host.id, owned=owned, anchor=anchor)
         patient = ledger.head.entry.owner == self.host.id  # Until then nothing is at stake, and a full store refuses.
 
         # A crash after either leaves a wake-up for an actor that has no use for it.
         if unfinished and not anchor and not self._guard:
-            self._guard = await mailboxes.wake(self.address, draft.now + self.host.timing.lease, patient=patient)
-        if entry and not unfinished and (deadline := behavior.deadline()) and deadline != ledger.timer:
-            await mailboxes.wake(self.address, deadline)
-            ledger.timer = deadline
+            at = draft.now + self.host.timing.lease
+            self._guard = await mailboxes.wake(self.address, behavior.lane(), at, patient=patient)
+        if entry and not unfinished and (deadline := behavior.deadline(draft.now)) and deadline != entry.timer:
+            await mailboxes.wake(self.address, behavior.lane(), deadline)
+            entry = entry._replace(timer=deadline)
 
         if entry:
             await self._append(ledger, entry, patient)  # Before this, a crash only causes a redelivery.
         for order in draft.orders:  # From here on, a crash leaves these effects in doubt.
             self._effects.carry_out(order)
+        self.is_busy = bool(self._effects)
+        self.host.quarantine.look()
         if entry and entry.outbox:
-            await mailboxes.send(entry.outbox, ledger.head.seq)  # The next owner sends it again.
+            await mailboxes.send(self.address, entry.outbox, ledger.head.seq)  # The next owner sends it again.
         await self._settle(ledger, draft)  # Last, so that the anchor outlives all of the above.
         if not unfinished and self._guard:
             guard, self._guard = self._guard, None
@@ -171,8 +178,8 @@ class Activation:
         if slow and (await self.bus.journal.head(self.address)).seq != committed.seq:
             raise Fenced
 
-    async def _rest(self, ledger: Ledger) -> None:
-        if (deadline := ledger.behavior.deadline()) is None or not self._may_advance(ledger):
+    async def _rest(self, ledger: Ledger, now: float) -> None:
+        if (deadline := ledger.behavior.deadline(now)) is None:
             await self._stirred.wait()
         else:
             await within(deadline - time.time(), self._stirred.wait())
@@ -194,10 +201,14 @@ class Activation:
         return (CONTROL, WORK) if ledger.behavior.is_full() else (CONTROL, WORK, TASK)
 
     def _advance(self, ledger: Ledger, draft: Draft) -> bool:
-        return self._may_advance(ledger) and draft.add(ledger.behavior.advance(draft.now))
+        return self._may_advance(ledger, draft.now) and draft.add(ledger.behavior.advance(draft.now))
 
-    def _may_advance(self, ledger: Ledger) -> bool:
-        return not self.host.draining
+    def _may_advance(self, ledger: Ledger, now: float) -> bool:
+        return not self.host.draining and self.host.quarantine.admits(self, ledger.behavior, now)
+
+    def _is_held_back(self, ledger: Ledger, draft: Draft) -> bool:
+        """By the quarantine, which stirs it when it may go on."""
+        return not self.host.draining and ledger.behavior.is_due(draft.now)
 
     def _stays(self, ledger: Ledger) -> bool:
         """Whether to remain the owner even with nothing in flight."""

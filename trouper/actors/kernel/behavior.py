@@ -8,7 +8,8 @@ from pydantic import BaseModel, Field, ValidationError
 
 from trouper.bus.address import Address
 from trouper.bus.journal import Record
-from trouper.bus.mail import Letter, Mail, Reply
+from trouper.bus.lanes import WORK
+from trouper.bus.mail import Letter, Mail, Note, Reply
 from trouper.errors import TrouperError, Unreadable, explain
 
 _FACTS: dict[str, type["Fact"]] = {}
@@ -49,22 +50,15 @@ class TakenOver(Fact, frozen=True):
     worker: str
 
 
-class MailRefused(Fact, frozen=True):
-    type = "mail.error"
-    id: str
-    dead_letter: str
-    error: str
-
-
 class Start(NamedTuple):
     """Perform an effect.
 
-    The effect is given a function with which to say that there is `progress`. It returns an unstarted
-    generator of decisions, which the kernel runs in its next step, against the state as it is by then.
+    It returns an unstarted generator of decisions, which the kernel runs in its next step, against the
+    state as it is by then. On the way it may `Report` more of them, or none, to say that there is `progress`.
     """
 
     id: str
-    effect: Callable[[Callable[[], None]], Awaitable["Decisions"]]
+    effect: Callable[["Report"], Awaitable["Decisions"]]
 
 
 class Interrupt(NamedTuple):
@@ -78,10 +72,14 @@ class Refuse(NamedTuple):
 
     mail: Mail
     error: TrouperError
+    attempts: int = 1
+    traceback: str | None = None
+    run_id: str | None = None  # The run that fails with it.
 
 
-Decision: TypeAlias = Fact | Letter | Reply | Start | Interrupt | Refuse
+Decision: TypeAlias = Fact | Letter | Reply | Note | Start | Interrupt | Refuse
 Decisions: TypeAlias = Iterator[Decision]
+Report: TypeAlias = Callable[[Decisions | None], None]
 
 
 class Behavior(ABC):
@@ -103,6 +101,13 @@ class Behavior(ABC):
         """Make the next move, if one is due. Called until it yields nothing; changes nothing before it yields."""
         return iter(())
 
+    def is_due(self, now: float) -> bool:
+        return next(self.advance(now), None) is not None
+
+    def risk(self) -> int | None:
+        """How many workers in a row were lost to what the next move would start. None if it starts nothing here."""
+        return None
+
     def recover(self) -> Decisions:
         """The last owner is gone, and so are the effects that it had started."""
         return iter(())
@@ -114,9 +119,20 @@ class Behavior(ABC):
     def check(self) -> None:  # noqa: B027
         """Raise `Unreadable` if the replayed state does not fit this code."""
 
-    def deadline(self) -> float | None:
-        """When `advance` must be called even if nothing has happened."""
+    def deadline(self, now: float) -> float | None:
+        """When, after `now`, `advance` must be called even if nothing has happened."""
         return None
+
+    def lane(self) -> str:
+        """Where the wake-up for `deadline` waits for a slot."""
+        return WORK
+
+    def snapshot(self) -> dict[str, Any] | None:
+        """The whole state, from an actor whose state stays small while its journal grows."""
+        return None
+
+    def restore(self, snapshot: dict[str, Any]) -> None:  # noqa: B027
+        """Begin from a snapshot, or from the tombstone of a pruned journal."""
 
     def is_full(self) -> bool:
         """Whether new tasks should stay in the broker for now."""
@@ -137,3 +153,14 @@ class Kind(Protocol):
     def kind(self) -> str: ...
 
     def activate(self, address: Address, deps: object) -> Behavior: ...
+
+
+class SystemKind(NamedTuple):
+    """Actors that need no code of the user's, and that every worker hosts."""
+
+    name: str
+    behavior: Callable[[Address], Behavior]
+    kind: str = "system"
+
+    def activate(self, address: Address, deps: object) -> Behavior:
+        return self.behavior(address)

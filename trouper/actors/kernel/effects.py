@@ -11,6 +11,7 @@ class Effects:
     def __init__(self, stir: Callable[[], None]) -> None:
         self._stir = stir
         self._tasks: dict[str, asyncio.Task[Decisions]] = {}
+        self._reports: list[Decisions] = []
         self._ended: list[str] = []
         self._collected: list[str] = []
 
@@ -28,11 +29,18 @@ class Effects:
                 self._ended.append(order.id)
                 self._stir()
 
-        task = self._tasks[order.id] = asyncio.ensure_future(order.effect(self._stir))
+        task = self._tasks[order.id] = asyncio.ensure_future(order.effect(self._report))
         task.add_done_callback(on_end)
 
+    def _report(self, decisions: Decisions | None) -> None:
+        if decisions:
+            self._reports.append(decisions)
+        self._stir()
+
     def collect(self) -> Iterator[Decisions]:
-        """What those that have ended since the last call have decided."""
+        """What has been reported since the last call, and what those that have ended have decided."""
+        reports, self._reports = self._reports, []
+        yield from reports
         self._collected, self._ended = self._ended, []
         for id in self._collected:
             task = self._tasks.pop(id)
@@ -48,3 +56,4 @@ class Effects:
     async def abandon(self) -> None:
         tasks, self._tasks, self._ended, self._collected = self._tasks, {}, [], []
         await cancel(tasks.values())
+        self._reports = []

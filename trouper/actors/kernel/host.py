@@ -1,8 +1,6 @@
 """The actors that are active in one process, and the tickets that keep them there."""
 
 import asyncio
-import logging
-import time
 from typing import Self
 
 from cachetools import TTLCache
@@ -10,18 +8,18 @@ from cachetools import TTLCache
 from trouper.actors.kernel.activation import Activation
 from trouper.actors.kernel.behavior import Kind
 from trouper.actors.kernel.ledger import Ledger
+from trouper.actors.kernel.parking import park
+from trouper.actors.kernel.quarantine import Quarantine
 from trouper.actors.kernel.slots import Slots
 from trouper.actors.kernel.timing import Timing
 from trouper.bus.address import Address, new_id
 from trouper.bus.bus import Bus
-from trouper.bus.journal import Committed, Record
+from trouper.bus.journal import Committed
 from trouper.bus.roster import Answer, Offer
 from trouper.bus.streams import Stored
 from trouper.bus.tickets import Ticket
-from trouper.errors import TrouperError, explain
 from trouper.loops import cancel
 
-log = logging.getLogger("trouper")
 _MAX_TICKETS = 1024  # For one actor. Others' offers beyond this go back to the broker.
 _SHELF_BYTES, _SHELF_SECONDS = 32 * 2**20, 10
 
@@ -39,7 +37,10 @@ class Host:
         self.slots = Slots(concurrency)
         self.draining = False
         self.active: dict[Address, Activation] = {}
-        self._deps = deps
+        self.quarantine = Quarantine(timing, self.active.values())
+        self.kept: set[str] = set()  # Deliveries to keep alive, besides the actors' tickets.
+        self.problems: dict[str, str] = {}  # What is wrong with each component that is not well.
+        self.deps = deps
         self._tasks: dict[Activation, asyncio.Task[None]] = {}
         self._visits: set[asyncio.Task[None]] = set()
         self._slots_held: dict[Activation, int] = {}
@@ -48,17 +49,17 @@ class Host:
 
     async def __aenter__(self) -> Self:
         self._offers = await self.bus.roster.take_offers(self.id, self._consider)
-        self._heart = asyncio.create_task(self._beat(), name="trouper-heartbeat")
+        self._chores = [asyncio.create_task(each) for each in (self._beat(), self.quarantine.run())]
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await cancel([*self._tasks.values(), *self._visits, self._heart])
+        await cancel([*self._tasks.values(), *self._visits, *self._chores])
         await self._offers.close()
 
     def admit(self, kind: Kind, address: Address, ticket: Ticket, stored: Stored) -> None:
         """Take a ticket from the broker. It holds a slot until its mail is in the journal."""
         if (activation := self.active.get(address)) is None:
-            activation = self.active[address] = Activation(self, kind, address, self._deps)
+            activation = self.active[address] = Activation(self, kind, address, self.deps)
             self._tasks[activation] = asyncio.create_task(self._tend(activation), name=f"trouper-{address}")
         activation.inbox.add(ticket, stored)
         activation.stir()
@@ -93,12 +94,9 @@ class Host:
         pause = 0.0
         try:
             await activation.live()
-        except Exception as error:  # One actor's trouble must not stop the others.
+        except Exception as error:  # noqa: BLE001 - One actor's trouble must not stop the others.
             pause = self.timing.grace
-            problem = f"{activation.address} is parked, with its mail and journal intact: {explain(error)}"
-            log.error("%s", problem, exc_info=not isinstance(error, TrouperError))
-            record = Record("actor.error", None, {"error": problem})
-            await self.bus.events.announce(activation.address, record, time.time(), "", "")
+            await park(self.bus, activation.address, error)
         finally:
             del self._tasks[activation]
             await self._dismiss(activation, pause)
@@ -119,7 +117,7 @@ class Host:
 
     async def ledger(self, kind: Kind, head: Committed, deps: object) -> Ledger:
         ledger = self._shelf.pop(head.address, None)
-        if ledger is None or ledger.kind is not kind or ledger.deps is not deps or ledger.head.seq > head.seq:
+        if ledger is None or ledger.kind != kind or ledger.deps is not deps or ledger.head.seq > head.seq:
             ledger = Ledger(kind, head.address, deps)
         await ledger.catch_up(self.bus.journal, head)
         return ledger
@@ -145,6 +143,7 @@ class Host:
         while True:
             await asyncio.sleep(self.timing.beat)
             held = {ticket.ack_subject for each in self.active.values() for ticket in each.inbox.tickets.values()}
+            held |= self.kept
             for ack_subject in held & seen:  # Most tickets are settled before they need one.
                 await self.bus.tickets.keep(ack_subject)
             seen = held

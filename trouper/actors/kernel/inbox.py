@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Container
 from trouper.bus.address import Address
 from trouper.bus.bus import Bus
 from trouper.bus.journal import Entry
-from trouper.bus.lanes import CONTROL, TASK, WORK, family, is_lone
+from trouper.bus.lanes import TASK_LANES, family, is_lone, urgency
 from trouper.bus.mail import Position
 from trouper.bus.pull import deliveries
 from trouper.bus.streams import Stored
@@ -36,14 +36,14 @@ class Inbox:
     def note_fullness(self, is_full: bool) -> None:
         """A full actor's tickets come back ever more seldom, so once it has room it looks for tasks itself."""
         if self._was_full and not is_full:
-            self.unchecked.add(TASK)
+            self.unchecked.update(TASK_LANES)
         self._was_full = is_full
 
     def has_mail(self, entry: Entry) -> bool:
         return bool(self.unchecked) or not all(map(entry.has_taken, self.tickets))
 
     async def read(self, entry: Entry, lanes: Container[str]) -> AsyncIterator[tuple[Position, Stored]]:
-        """A batch of the mail that `entry` has not taken: control first, and each lane in order.
+        """A batch of the mail that `entry` has not taken: the most urgent lane first, and each in order.
 
         Tickets for other lanes than `lanes` go back to the broker for later.
         """
@@ -59,7 +59,7 @@ class Inbox:
                 ends[position.lane] = (subject, position.seq)
 
         count = size = 0
-        for lane in sorted(ends, key=lambda lane: (CONTROL, WORK, TASK).index(family(lane))):
+        for lane in sorted(ends, key=urgency):
             subject, end = ends[lane]
             after = end - 1 if is_lone(lane) else entry.cursors.get(lane, 0)
             while after < end and family(lane) in lanes:

@@ -3,8 +3,7 @@
 import time
 from collections.abc import Iterable
 from contextlib import aclosing
-
-from pydantic_core import to_json
+from typing import Any
 
 from trouper.actors.kernel.behavior import (
     Behavior,
@@ -12,16 +11,16 @@ from trouper.actors.kernel.behavior import (
     Fact,
     Interrupt,
     Kind,
-    MailRefused,
-    Refuse,
     Start,
 )
+from trouper.actors.kernel.dead import bury
 from trouper.bus.address import Address
 from trouper.bus.events import cursor_at
 from trouper.bus.journal import Committed, Entry, Journal, Record, blank
-from trouper.bus.mail import DeadLetter, Letter, Outbox, Position, Reply
+from trouper.bus.mail import Letter, Note, Outbox, Position, Reply
 from trouper.bus.streams import Stored
-from trouper.values import digest
+
+_SNAPSHOT_BYTES = 32 * 1024
 
 
 class Ledger:
@@ -31,37 +30,49 @@ class Ledger:
         self.behavior: Behavior = kind.activate(address, deps)
         self.head = blank(address)
         self.cursor = ""  # Of the newest event.
-        self.size = 0
-        self.timer: float | None = None  # The deadline for which a timer is known to be set.
+        self.size = 0  # Of the entries that a replay would read.
+        self._snapshot_size = 0
 
     async def catch_up(self, journal: Journal, head: Committed) -> None:
         """Fold in the entries up to `head`, and none that may have been written since."""
         if head.seq > self.head.seq:
-            async with aclosing(journal.read(head.address, self.head.seq)) as entries:
+            async with aclosing(journal.read(head.address, max(self.head.seq, head.entry.base))) as entries:
                 async for committed in entries:
-                    for record in committed.entry.records:
-                        self.behavior.apply(Fact.of(record))
+                    self._fold(committed)
                     self.move_to(committed)
                     if committed.seq >= head.seq:
                         break
         self.behavior.check()
 
+    def _fold(self, committed: Committed) -> None:
+        if committed.entry.snapshot is None:
+            for record in committed.entry.records:
+                self.behavior.apply(Fact.of(record))
+        else:
+            self.behavior = self.kind.activate(committed.address, self.deps)
+            self.behavior.restore(committed.entry.snapshot)
+
     def move_to(self, committed: Committed) -> None:
         self.head = committed
+        if committed.entry.snapshot is not None:
+            self.size, self._snapshot_size = 0, committed.size
         self.size += committed.size
         if committed.entry.records:
             self.cursor = cursor_at(committed.seq, len(committed.entry.records) - 1)
+
+    def snapshot(self) -> dict[str, Any] | None:
+        """One is due when the entries since the last outweigh it, which keeps the cost linear."""
+        return self.behavior.snapshot() if self.size > 2 * self._snapshot_size + _SNAPSHOT_BYTES else None
 
 
 class Draft:
     """Facts are applied as they are drafted, so a ledger whose draft fails to commit must be dropped."""
 
     def __init__(self, ledger: Ledger) -> None:
-        self._behavior = ledger.behavior
-        self._address = ledger.head.address
-        self._last = ledger.head.entry
+        self._ledger = ledger
         self.now = time.time()
-        self.cursors = dict(self._last.cursors)
+        self.cursors = dict(ledger.head.entry.cursors)
+        self.timer = ledger.head.entry.timer
         self.taken: list[Position] = []
         self.records: list[Record] = []
         self.outbox = Outbox([], [], [])
@@ -79,28 +90,23 @@ class Draft:
                 self.orders.append(decision)
             elif isinstance(decision, Fact):
                 self.records.append(decision.record())
-                self._behavior.apply(decision)
+                self._ledger.behavior.apply(decision)
             elif isinstance(decision, Letter):
                 self.outbox.letters.append(decision)
             elif isinstance(decision, Reply):
                 self.outbox.replies.append(decision)
+            elif isinstance(decision, Note):
+                self.outbox.notes.append(decision)
             else:
-                self.add(self._dead_letter(decision, source))
+                self.add(bury(decision, self._ledger.head.address, self.now, source))
         return decision is not None
-
-    def _dead_letter(self, refusal: Refuse, source: Stored | None) -> Iterable[Decision]:
-        mail, cause = refusal.mail, str(refusal.error)
-        id = digest(f"{self._address} {mail.id} {source and source.seq}")
-        original = source.data if source else to_json(mail.body)
-        self.outbox.dead.append(DeadLetter(id, self._address, cause, self.now, original))
-        yield MailRefused(id=mail.id, dead_letter=id, error=cause)
-        if mail.reply_to:
-            yield Reply(mail.reply_to, {"id": mail.id, "status": "failed", "output": None, "error": cause})
 
     def entry(self, writer: str, *, owned: bool, anchor: Position | None) -> Entry | None:
         """The entry to append, or None if it would say nothing new."""
-        outbox = self.outbox if any(self.outbox) else None
-        same_claim = self._last.owner == (writer if owned else None) and self._last.anchor == anchor
+        outbox, last = self.outbox if any(self.outbox) else None, self._ledger.head.entry
+        same_claim = last.owner == (writer if owned else None) and last.anchor == anchor
         if same_claim and not (self.records or self.taken or outbox):
             return None
-        return Entry(writer, self.now, owned, anchor, self.cursors, self.records, outbox)
+        snapshot = self._ledger.snapshot()
+        base = last.base if snapshot is None else self._ledger.head.seq
+        return Entry(writer, self.now, owned, anchor, self.cursors, self.records, outbox, self.timer, base, snapshot)

@@ -8,7 +8,7 @@ from trouper.actors.kernel.behavior import Decisions, Kind, Refuse
 from trouper.actors.kernel.ledger import Draft, Ledger
 from trouper.bus.address import Address
 from trouper.bus.journal import Committed, blank
-from trouper.bus.lanes import CONTROL, WORK
+from trouper.bus.lanes import CONTROL, WORK, WORK_LANES
 from trouper.bus.mail import Mail, Position
 
 if TYPE_CHECKING:
@@ -47,12 +47,12 @@ class Visit(Activation):
         self._errand = errand
         self._pause = 0.01
         self._is_new = is_new
-        self._has_handed_in = self.has_left = False
+        self._has_looked = self._has_handed_in = self.has_left = False
         self._refusal: Exception | None = None
         self._unticketed: set[Position] = set()
 
     async def live(self) -> None:
-        bells = await self.bus.mailboxes.listen(self.address, self._ring)
+        bells = await self.bus.mailboxes.listen(self.address, self._ring, self._ring)
         self._recheck = asyncio.get_running_loop().call_later(_RECHECK, self._look_unrung)
         try:
             await super().live()
@@ -67,8 +67,8 @@ class Visit(Activation):
         self.has_left = True
         self.stir()
 
-    def _ring(self) -> None:
-        self.inbox.unchecked |= {CONTROL, WORK}
+    def _ring(self, *lanes: str) -> None:
+        self.inbox.unchecked.update(lanes or (CONTROL, *WORK_LANES))
         self.stir()
 
     def _look_unrung(self) -> None:
@@ -80,9 +80,8 @@ class Visit(Activation):
         return not self.has_left
 
     async def _read_head(self) -> Committed:
-        is_new, self._is_new = self._is_new, False
-        self.inbox.unchecked = set() if is_new else {CONTROL, WORK}
-        return blank(self.address) if is_new else await super()._read_head()
+        self.inbox.unchecked = set() if self._is_new else {CONTROL}
+        return blank(self.address) if self._is_new else await super()._read_head()
 
     async def _defer(self) -> None:
         await asyncio.sleep(self._pause)
@@ -90,9 +89,16 @@ class Visit(Activation):
 
     async def _serve(self, head: Committed) -> None:
         self._has_handed_in = False
+        self._has_looked, self._is_new = self._is_new, False
         self._unticketed = {head.entry.anchor} if head.entry.anchor else set()
         await super()._serve(head)
         self.has_left = True
+
+    async def _decide(self, ledger: Ledger, draft: Draft) -> None:
+        if not self._has_looked:  # For answers that came while nobody was here.
+            self._has_looked = True
+            self.inbox.unchecked.add(ledger.behavior.lane())
+        await super()._decide(ledger, draft)
 
     def _open_lanes(self, ledger: Ledger) -> tuple[str, ...]:
         return (CONTROL, WORK)
@@ -111,8 +117,11 @@ class Visit(Activation):
                 return
             yield decision
 
-    def _may_advance(self, ledger: Ledger) -> bool:
+    def _may_advance(self, ledger: Ledger, now: float) -> bool:
         return self._stays(ledger)
+
+    def _is_held_back(self, ledger: Ledger, draft: Draft) -> bool:
+        return False
 
     def _stays(self, ledger: Ledger) -> bool:
         return not (self.has_left or self._refusal or self._errand.is_over(ledger.behavior))

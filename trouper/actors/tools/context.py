@@ -1,22 +1,16 @@
 """What tools and instructions may know about the run that they serve."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any, Generic
 
-from pydantic import BaseModel
 from typing_extensions import TypeVar
+
+from trouper.actors.tools.progress import Progress
+from trouper.bus.lanes import Priority
 
 C = TypeVar("C", default=Any)
 D = TypeVar("D", default=Any)
-
-
-class Origin(BaseModel, frozen=True):
-    """Whom a run is for. It is journaled, and hidden from the model."""
-
-    user: str | None = None
-    labels: dict[str, str] = {}
-    context: Any = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,3 +26,12 @@ class Context(Generic[C, D]):
     """What the worker's `lifespan` yielded."""
     idempotency_key: str
     """The same on every attempt at one call, and different for every other call."""
+    priority: Priority = "normal"
+    deadline: float | None = None
+    """When the run will be stopped, in seconds since the epoch."""
+    _on_progress: Callable[[Progress], None] | None = field(default=None, repr=False, compare=False)
+
+    def progress(self, message: str = "", *, done: float | None = None, total: float | None = None) -> None:
+        """Say how far the call has got, as a `tool.call.progress` event. Call it at any rate, from any thread."""
+        if self._on_progress:
+            self._on_progress(Progress.of(message, done, total))

@@ -1,24 +1,25 @@
 """The one tool executor: from a typed call to a typed outcome, beside an agent or as a toolset."""
 
 import asyncio
-import concurrent.futures
-import contextvars
 import inspect
 import json
 import logging
-import threading
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from pydantic import BaseModel
 
-from trouper.actors.tools.context import Context, Origin
+from trouper.actors.runs.task import Origin
+from trouper.actors.tools.context import Context
+from trouper.actors.tools.isolate import send_progress
+from trouper.actors.tools.isolation import Died, Raised, pools
+from trouper.actors.tools.progress import Progress, Throttle
 from trouper.actors.tools.signature import BadArguments
 from trouper.actors.tools.tool import Tool
 from trouper.bus.address import Address
 from trouper.errors import UsageError, explain
-from trouper.loops import is_being_cancelled
+from trouper.loops import in_thread, is_being_cancelled
 from trouper.values import digest, plain, typed
 
 log = logging.getLogger("trouper")
@@ -33,13 +34,15 @@ class Call(BaseModel, frozen=True):
     arguments: dict[str, Any] | str
     run_id: str
     origin: Origin
+    crashes: int = 0
+    """How many processes in a row this tool has been lost with, in this run."""
 
 
 class Outcome(BaseModel, frozen=True):
     result: Any = None
     error: str | None = None
     lost: bool = False
-    """The executor died while the tool ran."""
+    """The executor died while the tool ran. `error` says how, if that is known."""
 
 
 _Attempt = asyncio.Task[tuple[Outcome, bool]]
@@ -49,15 +52,20 @@ def no_such_tool(name: str, known: list[str]) -> Outcome:
     return Outcome(error=f"There is no tool named {name!r:.100}. The tools are: {', '.join(known) or 'none'}.")
 
 
-async def execute(tool: Tool[..., Any], call: Call, deps: object, context_type: Any = Any) -> Outcome:
+async def execute(
+    tool: Tool[..., Any],
+    call: Call,
+    deps: object,
+    context_type: Any = Any,
+    on_progress: Callable[[Progress], None] = lambda _: None,
+) -> Outcome:
     """Never raises. When cancelled, it stops the tool if it can and says how that went."""
-    if tool.cache is None:
-        return await _attempts(tool, call, deps, context_type)
-    key = _cache_key(tool, call, deps)
-    outcome: Outcome | None = tool.cache.get(key)
+    key = "" if tool.cache is None else _cache_key(tool, call, deps)
+    outcome: Outcome | None = None if tool.cache is None else tool.cache.get(key)
     if outcome is None:
-        outcome = await _attempts(tool, call, deps, context_type)
-        if outcome.error is None:
+        with Throttle(on_progress) as throttle:
+            outcome = await _attempts(tool, partial(_bind, tool, call, deps, context_type, throttle), throttle)
+        if tool.cache is not None and outcome.error is None:
             tool.cache[key] = outcome
     return outcome
 
@@ -70,51 +78,93 @@ def _cache_key(tool: Tool[..., Any], call: Call, deps: object) -> str:
     return digest(json.dumps(parts, sort_keys=True))
 
 
-def _bind(tool: Tool[..., Any], call: Call, deps: object, context_type: Any) -> Callable[[], Any]:
+def _bind(tool: Tool[..., Any], call: Call, deps: object, context_type: Any, throttle: Throttle) -> Callable[[], Any]:
     signature, context = tool.signature, None
     if signature.context_parameter:
         context_type = context_type if signature.context_type is Any else signature.context_type
-        context = context_for(call.run_id, call.id, call.origin, deps, context_type)
+        deps, on_progress = (None, send_progress) if tool.rules.isolation else (deps, throttle)
+        context = context_for(call.run_id, call.id, call.origin, deps, context_type, on_progress)
     args, kwargs = signature.bind(call.arguments, context)
-    return partial(tool.function, *args, **kwargs)
+    return partial(tool if tool.rules.isolation else tool.function, *args, **kwargs)
 
 
-def context_for(run_id: str, key: str, origin: Origin, deps: object, context_type: Any) -> Context:
-    session = Address.of_run(run_id).session
+def context_for(
+    run_id: str,
+    key: str,
+    origin: Origin,
+    deps: object,
+    context_type: Any,
+    on_progress: Callable[[Progress], None] | None = None,
+) -> Context:
+    session, labels = Address.of_run(run_id).session, dict(origin.labels)
     context = None if origin.context is None else typed(context_type, origin.context)
-    return Context(run_id, session, origin.user, dict(origin.labels), context, deps, key)
+    return Context(
+        run_id, session, origin.user, labels, context, deps, key, origin.priority, origin.deadline, on_progress
+    )
 
 
-async def _attempts(tool: Tool[..., Any], call: Call, deps: object, context_type: Any) -> Outcome:
+async def _attempts(tool: Tool[..., Any], bind: Callable[[], Callable[[], Any]], throttle: Throttle) -> Outcome:
     for attempt in range(tool.rules.retries + 1):
         try:
-            invoke = _bind(tool, call, deps, context_type)  # Anew, as an attempt may change its arguments.
+            invoke = bind()  # Anew, as an attempt may change its arguments.
         except BadArguments as error:
             return Outcome(error=f"The arguments for {tool.name} are not valid: {error}")
         except Exception as error:  # noqa: BLE001 - Validators are the user's code.
             return Outcome(error=f"{tool.name} could not be called: {explain(error)}")
-        task = asyncio.create_task(_attempt(tool, invoke))
+        outcome, may_retry = await (_isolated(tool, invoke, throttle) if tool.rules.isolation else _here(tool, invoke))
+        if not may_retry or attempt == tool.rules.retries:
+            break
         try:
-            await asyncio.wait([task], timeout=tool.rules.timeout)
-            if task.done():
-                outcome, may_retry = await task
-            else:
-                # A thread cannot be stopped, and to wait for it would be to ignore the timeout.
-                patience = STOP_WAIT if tool.is_async else 0
-                outcome = await _stop(tool, task, f"timed out after {tool.rules.timeout:g} s", patience)
-                may_retry = outcome.error is not None and tool.spec.on_crash == "retry"
-            if not may_retry or attempt == tool.rules.retries:
-                break
             await asyncio.sleep(min(0.1 * 2**attempt, 5))
         except asyncio.CancelledError:
-            return await _stop(tool, task, "was cancelled")
+            break
     return outcome
 
 
-async def _attempt(tool: Tool[..., Any], invoke: Callable[[], Any]) -> tuple[Outcome, bool]:
+async def _here(tool: Tool[..., Any], invoke: Callable[[], Any]) -> tuple[Outcome, bool]:
     """The outcome, and whether another attempt might do better."""
+    task = asyncio.create_task(_attempt(tool, invoke))
     try:
-        result = invoke() if tool.is_async else await _in_thread(invoke)
+        await asyncio.wait([task], timeout=tool.rules.timeout)
+        if task.done():
+            return await task
+        # A thread cannot be stopped, and to wait for it would be to ignore the timeout.
+        outcome = await _stop(tool, task, _timed_out(tool), STOP_WAIT if tool.is_async else 0)
+        return outcome, outcome.error is not None and tool.spec.on_crash == "retry"
+    except asyncio.CancelledError:
+        return await _stop(tool, task, "was cancelled"), False
+
+
+async def _isolated(tool: Tool[..., Any], invoke: Callable[[], Any], throttle: Throttle) -> tuple[Outcome, bool]:
+    try:
+        async with (await pools.get(None)).lend() as isolate:
+            if tool.rules.timeout:
+                await isolate.call(partial(repr, tool))  # Importing its module is no part of the tool's time.
+            async with asyncio.timeout(tool.rules.timeout):
+                return Outcome(result=await isolate.call(invoke, throttle)), False
+    except Raised as error:
+        return Outcome(error=str(error)), True
+    except Died as how:
+        return Outcome(error=f"The process of {tool.name} {how}", lost=True), False
+    except TimeoutError:
+        return _stopped(tool, _timed_out(tool)), tool.spec.on_crash == "retry"
+    except asyncio.CancelledError:
+        return _stopped(tool, "was cancelled"), False
+    except (UsageError, OSError) as error:
+        return Outcome(error=f"{tool.name} failed: {explain(error)}"), False
+
+
+def _timed_out(tool: Tool[..., Any]) -> str:
+    return f"timed out after {tool.rules.timeout:g} s"
+
+
+def _stopped(tool: Tool[..., Any], why: str) -> Outcome:
+    return Outcome(error=f"{tool.name} {why} and was stopped. It may have done part of its work.")
+
+
+async def _attempt(tool: Tool[..., Any], invoke: Callable[[], Any]) -> tuple[Outcome, bool]:
+    try:
+        result = invoke() if tool.is_async else await in_thread(invoke)
         result = await result if inspect.isawaitable(result) else result
     except (KeyboardInterrupt, GeneratorExit):
         raise
@@ -137,27 +187,10 @@ async def _stop(tool: Tool[..., Any], task: _Attempt, why: str, patience: float 
     await asyncio.wait([task], timeout=patience)
     if not task.done():
         return Outcome(error=f"{tool.name} {why}. {_STILL_RUNNING}")
-    if task.cancelled():
-        return Outcome(error=f"{tool.name} {why} and was stopped. It may have done part of its work.")
-    return task.result()[0]
+    return _stopped(tool, why) if task.cancelled() else task.result()[0]
 
 
 async def wait_for_unstoppable() -> None:
     """Until the tools that outlived a cancel or a timeout have ended."""
     if tasks := [each for each in _unstoppable.copy() if each.get_loop() is asyncio.get_running_loop()]:
         await asyncio.wait(tasks)
-
-
-def _in_thread(invoke: Callable[[], Any]) -> asyncio.Future[Any]:
-    """A thread of its own: a pool would make tools queue behind one that hangs, and hold up the exit."""
-    done: concurrent.futures.Future[Any] = concurrent.futures.Future()
-    done.set_running_or_notify_cancel()
-
-    def work() -> None:
-        try:
-            done.set_result(invoke())
-        except BaseException as error:  # noqa: BLE001 - Raised again on the loop.
-            done.set_exception(RuntimeError(explain(error)) if isinstance(error, StopIteration) else error)
-
-    threading.Thread(target=contextvars.copy_context().run, args=(work,), daemon=True).start()
-    return asyncio.wrap_future(done)

@@ -1,6 +1,7 @@
 """`@tool`: a function that a model may call, with the rules for calling it."""
 
 import inspect
+import sys
 from collections.abc import Callable, Iterable
 from functools import cached_property, partial, update_wrapper
 from typing import Any, Generic, Literal, ParamSpec, TypedDict, TypeVar, Unpack, overload
@@ -37,6 +38,7 @@ class Options(TypedDict, total=False):
     timeout: float | None
     retries: int
     cache_ttl: float | None
+    isolation: Literal["process"] | None
 
 
 class _Rules(BaseModel, frozen=True, extra="forbid"):
@@ -47,6 +49,7 @@ class _Rules(BaseModel, frozen=True, extra="forbid"):
     timeout: float | None = Field(default=None, gt=0)
     retries: int = Field(default=0, ge=0)
     cache_ttl: float | None = Field(default=None, gt=0)
+    isolation: Literal["process"] | None = None
 
 
 class Tool(Generic[P, R]):
@@ -55,6 +58,7 @@ class Tool(Generic[P, R]):
     def __init__(self, function: Callable[P, R], **options: Unpack[Options]) -> None:
         if not callable(function):
             raise UsageError(f"{function!r:.80} is not a tool. Pass a function, a Toolset or remote(NAME).")
+        self._given = function
         if inner := _tool_within(function):  # A wrapper must not shed a rule such as `approval`.
             options = inner._options | options
         function = _bare(function)
@@ -81,6 +85,13 @@ class Tool(Generic[P, R]):
 
     def __repr__(self) -> str:
         return f"Tool({self.name!r})"
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """Another process imports it if it can. The function's own name leads to this, and not to the function."""
+        name = getattr(self, "__qualname__", "")
+        if self.__module__ != "__main__" and getattr(sys.modules.get(self.__module__), name, None) is self:
+            return name
+        return partial(Tool, **self._options), (self._given,)
 
     @cached_property
     def signature(self) -> Signature:
@@ -139,6 +150,7 @@ def tool(function: Callable[P, R] | None = None, /, **options: Unpack[Options]) 
         timeout: seconds for each attempt.
         retries: further attempts after an exception; after a timeout, only if the tool is idempotent.
         cache_ttl: seconds for which a worker reuses a result for the same arguments, user and context.
+        isolation: "process" runs it in a subprocess, which a timeout or a cancel kills. A crash spares the worker.
     """
     return (lambda function: Tool(function, **options)) if function is None else Tool(function, **options)
 

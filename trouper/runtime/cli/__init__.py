@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from trouper.runtime.cli import approvals, fleet, processes, runs, tasks
+from trouper.runtime.cli import approvals, dlq, fleet, groups, processes, runs, schedules, tasks, worker
 
 app = typer.Typer(
     help="LLM agents as durable actors on NATS. Start with `trouper demo`.",
@@ -13,11 +13,15 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
-for command in (processes.demo, processes.broker, processes.worker, tasks.submit, tasks.tap, fleet.ps):
+for command in (processes.demo, processes.broker, worker.worker, tasks.submit, tasks.tap):
+    app.command()(command)
+for command in (fleet.ps, fleet.backlog, fleet.doctor, fleet.prune, fleet.unsubscribe):
     app.command()(command)
 app.add_typer(runs.app, name="runs")
 app.add_typer(approvals.app, name="approvals")
-app.add_typer(fleet.dlq, name="dlq")
+app.add_typer(dlq.app, name="dlq")
+app.add_typer(groups.app, name="groups")
+app.add_typer(schedules.app, name="schedules")
 
 
 def _show_version(asked: bool) -> None:

@@ -24,6 +24,15 @@ def fail(message: str) -> NoReturn:
     raise typer.Exit(1)
 
 
+def json_option(text: str | None, option: str) -> object:
+    from pydantic_core import from_json
+
+    try:
+        return None if text is None else from_json(text)
+    except ValueError as error:
+        fail(f"{option} is not JSON: {error}.")
+
+
 def asynchronous(command: AsyncCommand) -> Callable[..., None]:
     @wraps(command)
     def run(**arguments: Any) -> None:

@@ -3,7 +3,8 @@
 import logging
 import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from datetime import datetime
 from typing import TYPE_CHECKING
 
@@ -11,7 +12,8 @@ if TYPE_CHECKING:
     from trouper.bus.events import Event
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
-_UNSHOWN = {"fingerprint", "echo", "accepted", "id", "decision_id", "caller", "until", "deadline", "finish"}
+_UNSHOWN = {"fingerprint", "echo", "accepted", "id", "decision_id", "caller", "until", "deadline", "finish", "since"}
+_TIMES = {"at", "due", "not_before", "retry_at"}
 
 
 def as_text(text: str) -> str:
@@ -65,8 +67,38 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]], *, if_empty
         print("  ".join(map(set_cell_size, row, widths)).rstrip())
 
 
+def fields(values: Mapping[str, object]) -> None:
+    for label, value in values.items():
+        if value not in (None, ""):
+            say(f"{label:<9} {whole(value)}")
+
+
+@contextmanager
+def progress_bar(label: str, total: int) -> Iterator[Callable[[str], None]]:
+    """On standard error, if that is a terminal. The function given counts one more, with a remark."""
+    from rich import progress
+    from rich.console import Console
+
+    columns = (
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        progress.TimeRemainingColumn(),
+        progress.TextColumn("{task.fields[remark]}", style="red", markup=False),
+    )
+    console = Console(stderr=True, soft_wrap=True, markup=False, emoji=False, highlight=False)
+    with progress.Progress(
+        *columns, console=console, disable=not sys.stderr.isatty(), redirect_stdout=sys.stdout.isatty()
+    ) as bar:
+        task = bar.add_task(label, total=total, remark="")
+        yield lambda remark: bar.update(task, advance=1, remark=remark)
+
+
 def event_line(event: "Event", *, with_run: bool = True) -> str:
     shown = {key: value for key, value in event.data.items() if key not in _UNSHOWN and (value or key == "result")}
+    if shown.get("priority") == "normal":
+        del shown["priority"]
+    shown |= {key: clock(shown[key]) for key in shown.keys() & _TIMES}
     if usage := shown.pop("usage", None):
         shown["tokens"] = usage["input_tokens"] + usage["output_tokens"]
     if calls := shown.pop("tool_calls", None):

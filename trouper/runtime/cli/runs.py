@@ -6,14 +6,15 @@ from typer import Argument, Option, Typer
 
 from trouper.runtime.cli import output
 from trouper.runtime.cli.command import Json, fail, with_client
+from trouper.runtime.cli.tasks import print_result
 
 if TYPE_CHECKING:
     from trouper.runtime.client import Client
     from trouper.runtime.run import Run
 
-app = Typer(help="List, inspect and cancel runs.", no_args_is_help=True)
+app = Typer(help="List, inspect, pause, cancel and retry runs.", no_args_is_help=True)
 RunId = Annotated[str, Argument(metavar="RUN", help="As `runs list` shows it, or the id it was submitted with.")]
-Status = Literal["queued", "running", "waiting", "completed", "failed", "cancelled"]
+Status = Literal["queued", "scheduled", "running", "waiting", "paused", "parked", "completed", "failed", "cancelled"]
 _CANCEL_WAIT = 10
 
 
@@ -54,10 +55,11 @@ async def show(client: "Client", id: RunId, as_json: Json = False) -> None:
         return
     waits_for = [f"a decision on {each.id}" for each in info.approvals.values()]
     waits_for += [f"the toolset {each}" for each in set(info.toolsets.values())]
-    fields = {"run": info.id, "status": info.status, "waits for": ", ".join(waits_for), "user": info.user}
-    for label, value in (fields | {"input": info.input, "output": info.output, "error": info.error}).items():
-        if value not in (None, ""):
-            output.say(f"{label:<9} {output.whole(value)}")
+    waits_for += info.children.values()
+    output.fields({"run": info.id, "status": info.status, "reason": info.reason, "waits for": ", ".join(waits_for)})
+    times = {"starts": info.not_before, "deadline": info.deadline}
+    output.fields({label: output.clock(time) for label, time in times.items() if time} | {"retry of": info.retry_of})
+    output.fields({"user": info.user, "input": info.input, "output": info.output, "error": info.error})
     usage = info.usage
     output.say(f"{'usage':<9} {usage.requests} requests, {usage.input_tokens} tokens in, {usage.output_tokens} out\n")
     for event in events:
@@ -85,6 +87,44 @@ async def cancel(client: "Client", id: RunId, as_json: Json = False) -> None:
         output.say(f"{run.id} {status}")
     else:
         output.say(f"{run.id} will be cancelled as soon as a worker hosts {info.name!r}.")
+
+
+@app.command()
+@with_client
+async def pause(client: "Client", id: RunId) -> None:
+    """Have a run start nothing more. Its calls in flight finish."""
+    await (await _unfinished(client, id)).pause()
+
+
+@app.command()
+@with_client
+async def resume(client: "Client", id: RunId) -> None:
+    """Let a paused run go on, or try a parked one now."""
+    await (await _unfinished(client, id)).resume()
+
+
+@app.command()
+@with_client
+async def retry(
+    client: "Client",
+    id: RunId,
+    input: Annotated[str | None, Option(help="A corrected input.")] = None,
+    wait: Annotated[bool, Option("--wait", help="Print the answer instead of the attempt's id.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Make the next attempt at a failed or cancelled run. It repeats no call that had finished."""
+    run = await (await _find(client, id)).retry(input)
+    if wait:
+        await print_result(run, as_json)
+    else:
+        output.say(output.to_json({"id": run.id}) if as_json else run.id)
+
+
+async def _unfinished(client: "Client", id: str) -> "Run":
+    run = await _find(client, id)
+    if (status := (await run.info()).status) in ("completed", "failed", "cancelled"):
+        fail(f"The run {run.id} has ended: it is {status}.")
+    return run
 
 
 async def _find(client: "Client", id: str) -> "Run":

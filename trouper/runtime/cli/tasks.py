@@ -1,57 +1,111 @@
 """`trouper submit` and `trouper tap`."""
 
+import shutil
 import sys
-from typing import TYPE_CHECKING, Annotated
+from pathlib import Path
+from tempfile import NamedTemporaryFile
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Argument, Option
 
-from trouper.runtime.cli import output
-from trouper.runtime.cli.command import Json, fail, with_client
+from trouper.runtime.cli import groups, output
+from trouper.runtime.cli.command import Json, fail, json_option, with_client
 
 if TYPE_CHECKING:
     from trouper.runtime.client import Client
+    from trouper.runtime.groups import Group
+    from trouper.runtime.run import Run
+
+
+User = Annotated[str | None, Option(help="Whom the run is for.")]
+Labels = Annotated[list[str] | None, Option(metavar="KEY=VALUE", help="Repeat it for more.")]
+Context = Annotated[str | None, Option(metavar="JSON", help="For tools and instructions.")]
+Priority = Annotated[Literal["high", "normal", "low"] | None, Option(help="By default normal, and low for a batch.")]
+
+
+def details(user: str | None, label: list[str] | None, context: str | None, priority: str | None) -> dict[str, Any]:
+    if bad := [each for each in label or () if "=" not in each]:
+        fail(f"Write the label {bad[0]!r} as KEY=VALUE.")
+    labels = dict(each.split("=", 1) for each in label or ())
+    given = {"user": user, "labels": labels, "context": json_option(context, "--context")}
+    return given | ({"priority": priority} if priority else {})
 
 
 @with_client
 async def submit(
     client: "Client",
     name: Annotated[str, Argument(help="The agent.")],
-    text: Annotated[str, Argument(help="Its input: text, JSON for a typed agent, or - for standard input.")],
+    text: Annotated[
+        str | None, Argument(help="Its input: text, JSON for a typed agent, or - for standard input.")
+    ] = None,
+    file: Annotated[
+        str | None,
+        Option("--from", metavar="FILE", help="A batch: a task for each line of text or JSON, or row of CSV."),
+    ] = None,
     session: Annotated[str | None, Option(help="Continue this conversation.")] = None,
-    id: Annotated[str | None, Option(help="Submitting the same id again gives the same run.")] = None,
-    user: Annotated[str | None, Option(help="Whom the run is for.")] = None,
-    label: Annotated[list[str] | None, Option(metavar="KEY=VALUE", help="Repeat it for more.")] = None,
-    context: Annotated[str | None, Option(metavar="JSON", help="For tools and instructions.")] = None,
+    id: Annotated[str | None, Option(help="Submitting the same id again gives the same run, or group.")] = None,
+    user: User = None,
+    label: Labels = None,
+    context: Context = None,
     attach: Annotated[list[str] | None, Option(metavar="FILE", help="Repeat it for more.")] = None,
-    wait: Annotated[bool, Option("--wait", help="Print the answer instead of the run's id.")] = False,
+    priority: Priority = None,
+    deadline: Annotated[
+        str | None, Option(help="Fail unless done by then: a span such as 10m, or an ISO date.")
+    ] = None,
+    delay: Annotated[str | None, Option(metavar="SPAN", help="Start only after so long.")] = None,
+    at: Annotated[str | None, Option(metavar="DATE", help="Start only then.")] = None,
+    wait: Annotated[bool, Option("--wait", help="Print the answer instead of the id.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Queue a task for the workers."""
-    from pydantic_core import from_json
-
-    if bad := [each for each in label or () if "=" not in each]:
-        fail(f"Write the label {bad[0]!r} as KEY=VALUE.")
+    """Queue a task for the workers, or a batch of them."""
+    options = details(user, label, context, priority)
+    options.update(id=id, attachments=attach or (), deadline=deadline, delay=delay, at=at)
+    if (text is None) == (file is None) or (file and session):
+        fail("Give the input, or else --from FILE, which takes no --session.")
+    if file is not None:
+        group = await _submit_file(client, name, file, options)
+        if not wait:
+            return await _print_id(client, name, group.id, as_json)
+        output.note(f"The group is {group.id}. If you leave, `trouper groups results {group.id}` picks it up.")
+        return await groups.follow(client, group, as_json)
     try:
         text = sys.stdin.buffer.read().decode("utf-8-sig") if text == "-" else text
-        parsed = None if context is None else from_json(context)
-    except ValueError as error:
-        fail(f"{'The input is not UTF-8' if isinstance(error, UnicodeError) else '--context is not JSON'}: {error}.")
-    labels = dict(each.split("=", 1) for each in label or ())
-    run = await client.submit(
-        name, text, session=session, id=id, user=user, labels=labels, context=parsed, attachments=attach or ()
-    )
-    if not wait:
-        if why := await client.why_unhosted(name):
-            output.note(f"trouper: {why}")
-        output.say(output.to_json({"id": run.id}) if as_json else run.id)
-        return
+    except UnicodeError as error:
+        fail(f"The input is not UTF-8: {error}.")
+    run = await client.submit(name, text, session=session, **options)
+    return await (print_result(run, as_json) if wait else _print_id(client, name, run.id, as_json))
+
+
+async def _submit_file(client: "Client", name: str, file: str, options: dict[str, Any]) -> "Group":
+    """The file is read twice, so that a mistake near its end does not leave half a batch running."""
+    from trouper.runtime import batch_file
+
+    with NamedTemporaryFile() as copy:
+        path, shown_as = Path(file), "Standard input" if file == "-" else file
+        if file == "-" or path.is_fifo():  # noqa: ASYNC240
+            with sys.stdin.buffer if file == "-" else path.open("rb") as pipe:  # noqa: ASYNC230
+                shutil.copyfileobj(pipe, copy)
+            copy.flush()
+            path = Path(copy.name)
+        if not sum(1 for _ in batch_file.read(path, shown_as)):
+            fail(f"{shown_as} holds no tasks.")
+        return await client.map(name, batch_file.read(path, shown_as), **options)
+
+
+async def _print_id(client: "Client", name: str, id: str, as_json: bool) -> None:
+    if why := await client.why_unhosted(name):
+        output.note(f"trouper: {why}")
+    output.say(output.to_json({"id": id}) if as_json else id)
+
+
+async def print_result(run: "Run", as_json: bool) -> None:
     result = await run.result()
     if as_json:
         output.say_json({"id": run.id, **result.model_dump()})
     elif result.status == "completed":
         output.say(output.whole(result.output))
     if result.status != "completed":
-        from trouper.actors.runs import RunFailed
+        from trouper.actors.runs.result import RunFailed
 
         raise RunFailed(result)
 

@@ -13,6 +13,7 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
+from trouper.actors.runs.facts import ENDINGS
 from trouper.errors import TrouperError
 from trouper.providers.model import Model
 from trouper.runtime.broker.embedded import Embedded
@@ -20,7 +21,6 @@ from trouper.runtime.cli import output
 from trouper.runtime.client import Client
 from trouper.runtime.connecting import connect
 from trouper.runtime.settings import Settings
-from trouper.runtime.summary import ENDINGS
 
 _NAMESPACE = "demo"
 _SLOTS = 6

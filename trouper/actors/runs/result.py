@@ -1,0 +1,60 @@
+"""How a run ends, whichever kind of actor its task was sent to."""
+
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+from pydantic import BaseModel
+
+from trouper.bus.address import given_id
+from trouper.bus.mail import Note
+from trouper.errors import TrouperError
+from trouper.providers.messages import Usage
+
+FinalStatus: TypeAlias = Literal["completed", "failed", "cancelled"]
+
+
+class Result(BaseModel, frozen=True):
+    run_id: str
+    status: FinalStatus
+    output: Any = None
+    error: str | None = None
+    usage: Usage = Usage()
+    truncated: bool = False
+    """The model ran into its cap on output, so `output` stops short."""
+
+    def as_reply(self) -> dict[str, Any]:
+        """What a task's `reply_to` is sent."""
+        return {"id": given_id(self.run_id), **self.model_dump()}
+
+
+class Standing(NamedTuple):
+    """How one task of a group stands: its latest run, and the result unless that is being retried."""
+
+    run_id: str
+    result: Result | None
+
+    def note(self, group: str, number: int) -> Note:
+        return Note(standing_topic(group, number), (self.run_id, self.result and self.result.model_dump()))
+
+
+def standing_topic(group: str, number: int | Literal["*"]) -> str:
+    return f"standing.{group}.{number}"
+
+
+class RunFailed(TrouperError):
+    """A run ended without an answer."""
+
+    def __init__(self, result: Result) -> None:
+        super().__init__(result)
+        self.result = result
+
+    def __str__(self) -> str:
+        ended = "failed" if self.result.status == "failed" else "was cancelled"
+        return f"The run {self.result.run_id} {ended}. {self.result.error or ''}".strip()
+
+
+class RunWaiting(TrouperError):
+    """A script's run waits for a person. It is safely parked: answer, then run it again."""
+
+    def __init__(self, message: str, run_id: str = "") -> None:
+        super().__init__(message)
+        self.run_id = run_id

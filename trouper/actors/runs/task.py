@@ -1,0 +1,143 @@
+"""What goes into a run."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping
+from os import PathLike
+from typing import Annotated, Any, Self, TypeAlias
+
+from pydantic import AfterValidator, BaseModel, Field, ValidationError
+
+from trouper.bus.address import Address, check_name, given_id
+from trouper.bus.lanes import CONTROL, Priority
+from trouper.bus.mail import Letter, Mail
+from trouper.errors import Conflict, UsageError, explain
+from trouper.providers.messages import Attachment
+from trouper.values import check_no_secret, check_size, digest, plain
+
+Attachable: TypeAlias = Attachment | str | PathLike[str]
+CANCEL, EXPIRE, PAUSE, RESUME = "cancel", "expire", "pause", "resume"
+_RETRY = re.compile(r"retry-([0-9a-f]{12})-(\d{1,9})")
+_END_OF_TIME = 7_258_118_400  # The year 2200. The broker's timers overflow not far beyond.
+Moment: TypeAlias = Annotated[float, Field(gt=0, lt=_END_OF_TIME)]
+
+
+def _canonical(run_id: str) -> str:
+    return Address.of_run(run_id).run_id(given_id(run_id))
+
+
+class Origin(BaseModel, frozen=True):
+    """Whom a run is for, and how soon. It is journaled, inherited by children, and hidden from the model."""
+
+    user: str | None = None
+    labels: dict[str, str] = Field(default_factory=dict)
+    context: Any = None
+    priority: Priority = "normal"
+    deadline: Moment | None = None
+
+    def inherited(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in _INHERITED}
+
+
+_INHERITED = tuple(Origin.model_fields)
+
+
+class Brief(Origin, frozen=True):
+    """The fields of a task, which the events that accept it repeat."""
+
+    input: Any
+    attachments: list[Attachment] = Field(default_factory=list)
+    not_before: Moment | None = None
+    parent: Annotated[str, AfterValidator(_canonical)] | None = None
+    """The run that is told the result."""
+    group: tuple[Annotated[str, AfterValidator(check_name)], Annotated[int, Field(ge=0, lt=2**32)]] | None = None
+    """A group's id, and this task's number in it."""
+    retry_of: str | None = None
+    """The run, or the dead letter, of which this is the next attempt."""
+
+
+class Task(Brief, frozen=True, extra="forbid"):
+    @classmethod
+    def of(
+        cls,
+        input: object,
+        attachments: Iterable[Attachable] = (),
+        user: str | None = None,
+        labels: Mapping[str, str] | None = None,
+        context: object = None,
+        **more: Any,
+    ) -> Self:
+        if isinstance(attachments, Attachment | str | PathLike):
+            attachments = [attachments]
+        files = [each if isinstance(each, Attachment) else Attachment.load(each) for each in attachments]
+        check_size(sum(each.size for each in files), "The size of the attachments")
+        origin = plain({"user": user, "labels": labels or {}, "context": context}, "The context")
+        stored = plain(input, "The input")
+        check_no_secret([input, context], "The input or the context")
+        try:
+            return cls(input=stored, attachments=files, **origin, **more)
+        except ValidationError as error:
+            raise UsageError(f"The task is not valid. {explain(error)}") from None
+
+    @property
+    def fingerprint(self) -> str:
+        """Equal for tasks that count as the same when they share an id."""
+        files = [each.data or each.url for each in self.attachments]
+        return digest(json.dumps([self.input, files, self.user], sort_keys=True))
+
+
+def order(kind: str, run_id: str) -> Letter:
+    """A cancel, or the like."""
+    return Letter(Address.of_run(run_id), CONTROL, Mail(kind, given_id(run_id), {}))
+
+
+def lineage(run_id: str) -> tuple[str, int]:
+    """What all the attempts at one task have in common, and which of them this is."""
+    retry = _RETRY.fullmatch(given_id(run_id))
+    return (retry[1], int(retry[2])) if retry else (digest(run_id)[:12], 1)
+
+
+def retry_id(run_id: str) -> str:
+    """The id of the next attempt. There is only one, so retrying twice retries once."""
+    root, attempt = lineage(run_id)
+    return f"retry-{root}-{attempt + 1}"
+
+
+def was_pruned(run_id: str) -> str:
+    return f"The run {run_id} has ended, and was pruned."
+
+
+def id_is_taken(run_id: str) -> Conflict:
+    return Conflict(f"The run {run_id} exists, with other input or another user. Submit this under a new id.")
+
+
+class Claims:
+    """Who has a session, and which task has each of its ids."""
+
+    def __init__(self) -> None:
+        self.fingerprints: dict[str, str | None] = {}  # None for a run that was cancelled before its task came.
+        self.pruned: frozenset[str] = frozenset()  # The digests of the run ids in a tombstone.
+        self.is_opened = False
+        self._user: str | None = None
+
+    def add(self, run_id: str, fingerprint: str | None) -> None:
+        self.fingerprints[run_id] = self.fingerprints.get(run_id) or fingerprint
+
+    def open(self, user: str | None) -> None:
+        if not self.is_opened:
+            self.is_opened, self._user = True, user
+
+    def is_pruned(self, run_id: str) -> bool:
+        return bool(self.pruned) and digest(run_id) in self.pruned
+
+    def admits(self, user: str | None) -> bool:
+        return not self.is_opened or user == self._user
+
+    def check(self, run_id: str, fingerprint: str | None, user: str | None, *, with_user: bool = True) -> None:
+        if self.is_pruned(run_id):
+            raise Conflict(f"{was_pruned(run_id)} To run it again, submit it under a new id.")
+        if self.fingerprints.get(run_id) not in (None, fingerprint):
+            raise id_is_taken(run_id)
+        if with_user and not self.admits(user):
+            session = Address.of_run(run_id).session
+            raise Conflict(f"The session {session!r} belongs to another user. Use a different session.")

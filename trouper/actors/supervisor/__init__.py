@@ -1,0 +1,1 @@
+"""Supervisors: runs that start other runs, and restart those that fail."""

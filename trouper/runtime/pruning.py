@@ -1,0 +1,234 @@
+"""Deleting what has ended. An actor's journal goes whole or not at all, and a fenced tombstone keeps its ids taken."""
+
+import asyncio
+import logging
+import time
+from collections import Counter
+from collections.abc import AsyncIterator
+from contextlib import aclosing
+from dataclasses import dataclass, field
+
+from cachetools import LRUCache
+
+from trouper.actors.custom.behavior import Failed, Handled, Received
+from trouper.actors.kernel import dead
+from trouper.actors.kernel.dead import DeadLetter, MailRefused
+from trouper.actors.kernel.parking import all_parked
+from trouper.actors.runs.facts import ENDINGS
+from trouper.actors.runs.result import Standing, standing_topic
+from trouper.actors.subscriptions import is_delivery
+from trouper.actors.tools.toolset import Answered, Asked
+from trouper.bus.address import SYSTEM, Address
+from trouper.bus.bus import Bus
+from trouper.bus.journal import TOMBSTONE, Committed, Entry, Fenced
+from trouper.bus.lanes import TASK_LANES
+from trouper.bus.mail import Note
+from trouper.bus.orphans import sweep
+from trouper.errors import Unreadable, explain
+from trouper.loops import each_of
+from trouper.runtime.groups import Header, header_topic
+from trouper.values import digest
+
+log = logging.getLogger("trouper")
+_EVERYONE = Address("*", "*")
+_LONGEST_REST = 3600
+
+
+@dataclass(slots=True)
+class Pruned:
+    runs: int = 0
+    groups: int = 0
+    bytes: int = 0
+    held_back_by: list[str] = field(default_factory=list)
+    """Subscriptions that have yet to read some of what was old enough."""
+
+
+class _Contents:
+    """What one journal holds, as far as pruning cares."""
+
+    def __init__(self) -> None:
+        self.pruned_before: set[str] = set()
+        self.runs: set[str] = set()
+        self.ended: dict[str, bool] = {}  # And whether the task has come.
+        self.keepers: set[Address] = set()  # Actors whose runs refer to this one.
+        self.topics: set[str] = set()  # Notes that do.
+        self.types = Counter[str]()
+        self.blobs: list[str] = []
+        self.size = 0
+
+    def add(self, committed: Committed) -> None:
+        self.size += committed.size
+        self.blobs += filter(None, [committed.blob])
+        self.pruned_before.update((committed.entry.snapshot or {}).get("runs", ()))
+        for type, run_id, data in committed.entry.records:
+            self.types[type] += 1
+            if run_id and type.startswith("agent.run."):
+                self.runs.add(run_id)
+                if type in ENDINGS or run_id in self.ended:
+                    self.ended[run_id] = bool(data.get("fingerprint"))
+                self.keepers.update(map(Address.of_run, filter(None, [data.get("parent")])))
+                self.topics.update(header_topic(group) for group, _ in filter(None, [data.get("group")]))
+            elif type == Answered.type:
+                self.keepers.add(Address(*data["caller"]))
+            elif type == MailRefused.type:
+                self.topics.add(dead.topic(data["dead_letter"]))
+
+    @property
+    def is_finished(self) -> bool:
+        types = self.types
+        is_open = (
+            types[Asked.type] > types[Answered.type] or types[Received.type] > types[Handled.type] + types[Failed.type]
+        )
+        return not is_open and len(self.ended) == len(self.runs)
+
+
+class _Pruner:
+    def __init__(self, bus: Bus, cutoff: float, dry_run: bool) -> None:
+        self.pruned = Pruned()
+        self._bus = bus
+        self._cutoff = cutoff
+        self._dry_run = dry_run
+        self._spared: set[Address | str] = set()  # What a dry run would have deleted.
+        self._has_deferred = self._has_pruned = False
+
+    async def run(self) -> None:
+        self._watches = await self._bus.watches.all()
+        await self._prune_groups()
+        while True:  # What a run refers to can go only after it, and may have been looked at before.
+            self._has_deferred = self._has_pruned = False
+            await each_of(self._old_actors(), self._prune_actor, 16)
+            if not (self._has_deferred and self._has_pruned):
+                break
+        if not self._dry_run:
+            await sweep(self._bus, self._cutoff)
+            async for _ in all_parked(self._bus):
+                pass
+
+    async def _prune_groups(self) -> None:
+        notes = self._bus.notes
+        for header in [each async for each in notes.read(Header, header_topic("*")) if each.time < self._cutoff]:
+            topic = standing_topic(header.topic.partition(".")[2], "*")
+            is_old = {
+                each.topic: bool(each.value.result) and each.time < self._cutoff
+                async for each in notes.read(Standing, topic)
+            }
+            if len(is_old) >= header.value.sent and all(is_old.values()):
+                self.pruned.groups += 1
+                if self._dry_run:
+                    self._spared.add(header.topic)
+                else:
+                    await notes.drop(header.topic)
+                    await notes.drop(topic)
+
+    async def _old_actors(self) -> AsyncIterator[Address]:
+        """Each that has an old entry. On the way, system actors lose the old entries that a snapshot stands in for."""
+        journal, seen = self._bus.journal, LRUCache[Address, None](10_000)
+        end, last_old = await journal.end(), dict[Address, int]()
+        async with aclosing(journal.replay(_EVERYONE, 0)) as entries:
+            async for address, seq, entry, _, stored_at, _ in entries:
+                if stored_at >= self._cutoff or seq > end:
+                    break
+                if address.name.startswith(SYSTEM):
+                    last_old[address] = entry.base
+                elif not (entry.is_tombstone or address in seen or address in self._spared):
+                    seen[address] = None
+                    yield address
+        for address, base in last_old.items():
+            if base and not self._dry_run and self._is_read(base):
+                await journal.forget(address, base + 1)
+
+    async def _prune_actor(self, address: Address) -> None:
+        journal = self._bus.journal
+        try:
+            head = await journal.head(address)
+            if head.entry.is_tombstone:  # Another has just pruned it, or was cut short.
+                return None if self._dry_run else await journal.forget(address, head.seq)
+            contents = await self._prunable(head)
+        except Unreadable as error:
+            return log.warning("Not pruned: %s", error)
+        if contents is None:
+            return None
+        if self._dry_run:
+            self._spared.add(address)
+        elif not await self._bury(head, contents):
+            return None
+        self._has_pruned = True
+        self.pruned.runs += len(contents.runs)
+        self.pruned.bytes += contents.size
+        return None
+
+    async def _prunable(self, head: Committed) -> _Contents | None:
+        address, contents = head.address, _Contents()
+        if head.stored_at >= self._cutoff or head.entry.owned or head.entry.anchor:
+            return None
+        async with aclosing(self._bus.journal.read(address, head.entry.base)) as entries:
+            async for committed in entries:
+                contents.add(committed)
+                if contents.types[Received.type] and not is_delivery(address):
+                    return None  # A user's actor never ends: its journal is its state.
+        if not contents.is_finished or not self._is_read(head.seq):
+            return None
+        for topic in contents.topics - self._spared:
+            if await self._bus.notes.get(DeadLetter if topic.startswith(dead.topic("")) else Header, topic):
+                return None
+        for keeper in contents.keepers - self._spared:
+            if not await self._is_pruned_since(keeper, head.seq):
+                self._has_deferred = True
+                return None
+        may_have_tasks = address.session is not None or not all(contents.ended.values())
+        return None if may_have_tasks and await self._has_tasks(head) else contents
+
+    def _is_read(self, seq: int) -> bool:
+        behind = [each.name for each in self._watches if each.done_until < seq]
+        self.pruned.held_back_by = sorted({*self.pruned.held_back_by, *behind})
+        return not behind
+
+    async def _is_pruned_since(self, address: Address, seq: int) -> bool:
+        async with aclosing(self._bus.journal.read(address)) as entries:
+            first = await anext(entries, None)
+        return first is None or (first.entry.is_tombstone and first.seq > seq)
+
+    async def _has_tasks(self, head: Committed) -> bool:
+        for lane in TASK_LANES:
+            async with aclosing(
+                self._bus.mailboxes.waiting(head.address, lane, head.entry.cursors.get(lane, 0))
+            ) as tasks:
+                if await anext(tasks, None):
+                    return True
+        return False
+
+    async def _bury(self, head: Committed, contents: _Contents) -> bool:
+        """The tombstone comes first. If the actor has woken since it was read, that fails and nothing is deleted."""
+        address, ids = head.address, sorted(contents.pruned_before | set(map(digest, contents.runs)))
+        tombstone = Entry(
+            TOMBSTONE, head.stored_at, False, None, head.entry.cursors, [], None, None, head.seq, {"runs": ids}
+        )
+        try:
+            buried = await self._bus.journal.append(address, tombstone, head.seq, patient=False)
+        except Fenced:
+            return False
+        await self._bus.journal.forget(address, buried.seq)
+        for blob in contents.blobs:
+            await self._bus.blobs.delete(blob)
+        return True
+
+
+async def prune(bus: Bus, older_than: float, *, dry_run: bool = False) -> Pruned:
+    pruner = _Pruner(bus, time.time() - older_than, dry_run)
+    await pruner.run()
+    return pruner.pruned
+
+
+async def keep_pruning(bus: Bus, retention: float, problems: dict[str, str]) -> None:
+    """Every worker tries, and a note lets one of them through in each period."""
+    period = min(max(retention / 4, 1), _LONGEST_REST)
+    while True:
+        try:
+            last = await bus.notes.get(float, "pruned")
+            is_due = last is None or abs(time.time() - last.value) >= period
+            if is_due and await bus.notes.replace(Note("pruned", time.time()), last.seq if last else 0):
+                await prune(bus, retention)
+            problems.pop("retention", None)
+        except Exception as error:  # noqa: BLE001 - `trouper ps` shows it, and the next period tries again.
+            log.error("%s", problems.setdefault("retention", f"Pruning failed. {explain(error)}"))
+        await asyncio.sleep(period / 2)
