@@ -28,7 +28,8 @@ from trouper.testing import ScriptedModel, call
 
 LIMITS = {
     "server": "jetstream { max_file_store: 20MB }",
-    "account": "jetstream {}\nno_auth_user: u\naccounts { A { users: [{user: u, password: p}], jetstream: {max_file: 20MB} } }",
+    "account": "jetstream {}\nno_auth_user: u\n"
+    "accounts { A { users: [{user: u, password: p}], jetstream: {max_file: 20MB} } }",
 }
 
 

@@ -78,7 +78,8 @@ async def test_a_spent_budget_escalates_to_the_top_and_a_retry_keeps_what_was_do
     await first(run.stream(), "supervisor.child.after", child="done")
     await serve(broken)
     assert (await run.result()).error == (
-        "top has spent its 1 restart, and team has failed: team has spent its 1 restart, and broken has failed: broken broke."
+        "top has spent its 1 restart, and team has failed: "
+        "team has spent its 1 restart, and broken has failed: broken broke."
     )
     letter = await the_dead_letter(client)
     assert (letter.run_id, letter.attempts, crew.failures["broken"]) == (run.id, 2, 96)

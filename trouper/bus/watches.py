@@ -42,8 +42,8 @@ class Watches:
     def pull(self, name: str) -> AbstractAsyncContextManager[Puller]:
         return Puller(self._streams.connection, self._stream, name)
 
-    async def delete(self, name: str) -> bool:
-        return bool(await self._streams.api(f"CONSUMER.DELETE.{self._stream}.{name}", unless={_NO_CONSUMER}))
+    async def delete(self, name: str) -> None:
+        await self._streams.api(f"CONSUMER.DELETE.{self._stream}.{name}", unless={_NO_CONSUMER})
 
     async def all(self) -> list[Watch]:
         return [

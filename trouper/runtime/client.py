@@ -216,11 +216,12 @@ class Client:
 
     async def unsubscribe(self, name: str) -> None:
         """Forget the place of a subscription that no worker hosts any more. Until then `prune` keeps its events."""
-        if not await self.why_unhosted(check_name(name)):
-            raise UsageError(f"A worker still hosts {name!r}, and would subscribe again. Stop it first.")
         async with patience(self._bus):
-            if not await self._bus.watches.delete(name):
+            if name not in [each.name for each in await self._bus.watches.all()]:
                 raise NotFound(f"There is no subscription {name}. `trouper ps` shows them.")
+            if await self._bus.roster.is_hosted(name):
+                raise UsageError(f"A worker still hosts {name!r}, and would subscribe again. Stop it first.")
+            await self._bus.watches.delete(name)
 
     async def prune(self, older_than: Span, *, dry_run: bool = False) -> pruning.Pruned:
         """Delete the sessions, runs and groups that ended at least so long ago, and that nothing kept refers to."""
