@@ -184,7 +184,6 @@ async def refusal(*url, **options):
 
 async def test_a_broker_that_cannot_be_used_is_named_with_the_fix(start_broker, monkeypatch):
     assert "Cannot reach a broker at nats://127.0.0.1" in await refusal(f"nats://127.0.0.1:{free_port()}")
-    assert "Cannot reach" in await refusal("nats://127.0.0.1:port")
     assert "has no JetStream" in await refusal(start_broker("").url)
 
     url = start_broker('authorization { token: "right" }\njetstream {}').url

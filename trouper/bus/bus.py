@@ -2,6 +2,7 @@
 
 from typing import Self
 
+from trouper.bus.access import Access
 from trouper.bus.blobs import Blobs
 from trouper.bus.connection import Connection
 from trouper.bus.envelope import Envelopes
@@ -9,6 +10,7 @@ from trouper.bus.events import Events
 from trouper.bus.journal import Journal
 from trouper.bus.mailboxes import Mailboxes
 from trouper.bus.replies import Replies
+from trouper.bus.restoring import refuse_if_half_restored
 from trouper.bus.roster import Roster
 from trouper.bus.streams import Streams
 from trouper.bus.subjects import Subjects
@@ -16,9 +18,10 @@ from trouper.bus.tickets import Tickets
 
 
 class Bus:
-    def __init__(self, url: str, *, namespace: str, token: str | None = None) -> None:
+    def __init__(self, access: Access | str, *, namespace: str, replicas: int | None = None) -> None:
+        self.replicas = replicas
         self.subjects = subjects = Subjects(namespace)
-        self.connection = connection = Connection(url, token)
+        self.connection = connection = Connection(Access(access) if isinstance(access, str) else access)
         self.streams = streams = Streams(connection, subjects)
         blobs = Blobs(streams, subjects.blob_bucket)
         envelopes = Envelopes(blobs)
@@ -32,6 +35,7 @@ class Bus:
     async def __aenter__(self) -> Self:
         await self.connection.open()
         try:
+            await refuse_if_half_restored(self.streams, self.subjects)
             await self.streams.prepare()
         except BaseException:
             await self.connection.close()

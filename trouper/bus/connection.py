@@ -8,24 +8,26 @@ and a request fails at once. Whoever needs delivery asks for an acknowledgement 
 import asyncio
 import itertools
 import logging
-import re
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Self
 
 import nats.errors
-from nats.aio.client import Client
 from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription as NatsSubscription
 
+from trouper.bus.access import Access, Server
 from trouper.bus.address import new_id
-from trouper.errors import BrokerError
+from trouper.bus.dialing import Link, first_to_open
+from trouper.errors import BrokerError, UsageError
 from trouper.loops import cancel, within
 
 log = logging.getLogger("trouper")
 RECONNECT_PAUSE = 0.1
 REQUEST_TIMEOUT = 5.0
+_QUIET_FOR = 5
+_MOST_ADVERTISED = 16
 _DOWN = (nats.errors.ConnectionClosedError, nats.errors.OutboundBufferLimitError)
 
 
@@ -35,23 +37,6 @@ class Unavailable(Exception):
 
 class NoResponders(Unavailable):
     """The broker knows of nobody who listens there."""
-
-
-class _Client(Client):
-    @property
-    def was_turned_away(self) -> bool:
-        """A server that refuses the token may hang up before its reason can be read."""
-        return bool(self._server_info.get("auth_required")) and not isinstance(self.last_error, TimeoutError)
-
-    def _build_message(self, sid: int, subject: bytes, reply: bytes, data: bytes, headers: Any) -> Msg:
-        # Anyone may publish to a subject that is not UTF-8, and nats-py would stop reading for good.
-        text, reply_to = subject.decode(errors="replace"), reply.decode(errors="replace")
-        return Msg(subject=text, reply=reply_to, data=data, headers=headers, _client=self, _sid=sid)
-
-    async def _process_op_err(self, e: Exception) -> None:
-        # nats-py would flush this to the broken socket, fail, and leave the client half closed.
-        self._pending, self._pending_data_size = [], 0
-        await super()._process_op_err(e)
 
 
 @dataclass(eq=False)
@@ -70,33 +55,38 @@ class Subscription:
 
 
 class Connection:
-    def __init__(self, url: str, token: str | None = None) -> None:
-        self.url = re.sub(r"(^|,\s*|//)[^/,]*@", r"\1", url)  # Fit to show: no credentials.
-        self.client = Client()
+    def __init__(self, access: Access) -> None:
+        self.url = str(access)  # Fit to show: no credentials.
+        self._access = access
+        self._advertised: list[Server] = []
+        self.client = Link(access, access.servers()[0])
         self.subscriptions: set[Subscription] = set()
         self.reconnects = 0
         self.connected_at = 0.0
         self.up = asyncio.Event()
-        self._servers = [each if "://" in each else f"nats://{each}" for each in re.split(r"\s*,\s*", url)]
-        self._token = None if "@" in url else token
-        self._lost = asyncio.Event()
         self._loop = asyncio.get_running_loop()
         self._inbox = f"_INBOX.{new_id()}."
         self._numbers = itertools.count()
         self._requests: dict[str, asyncio.Future[Msg | None]] = {}
         self._keeper: list[asyncio.Task[None]] = []
 
+    async def __aenter__(self) -> Self:
+        await self.open()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
     async def open(self) -> None:
         """Connect, or say why not. Only this first attempt can fail."""
+        self._access.check_files()
         await self.subscribe(self._inbox + "*", self._on_reply)
-        await self._connect()
+        await self._connect(self._access.servers())
         self._keeper.append(asyncio.create_task(self._keep(), name="trouper-connection"))
 
     async def close(self) -> None:
         await cancel(self._keeper)
-        with suppress(OSError):
-            await self.client.close()
-        await asyncio.sleep(0)  # nats-py cancels its tasks, and does not wait for them.
+        await self.client.hang_up(flush=True)
 
     @property
     def heard(self) -> int:
@@ -164,79 +154,67 @@ class Connection:
         if (answer := self._requests.get(inbox)) and not answer.done():
             answer.set_result(message)
 
-    async def _connect(self) -> None:
-        client, lost = _Client(), asyncio.Event()
-        cause: Exception | None = None
-
-        async def on_error(error: Exception) -> None:
-            nonlocal cause
-            cause = error
-            if client is self.client and not isinstance(error, OSError | nats.errors.StaleConnectionError):
-                log.warning("The broker connection reports: %s", error)
-                self._report_gap()
-
-        async def on_closed() -> None:
-            lost.set()
-
+    async def _connect(self, servers: list[Server]) -> None:
+        links = [Link(self._access, server) for server in servers]
+        if not (link := await first_to_open(links)):
+            raise self._refusal(links)
         try:
-            await client.connect(
-                list(self._servers),
-                token=self._token,
-                name="trouper",
-                allow_reconnect=False,
-                max_reconnect_attempts=1,
-                reconnect_time_wait=0,
-                pending_size=0,
-                ping_interval=10,
-                error_cb=on_error,
-                closed_cb=on_closed,
-                skip_subject_validation=True,  # Every token is checked or encoded where it enters.
-            )
-            if not client.is_connected:
-                raise ConnectionResetError("it hung up")
-            for each in list(self.subscriptions):
-                each.current = await client.subscribe(each.subject, cb=each.handler)
-        except BaseException as error:
-            with suppress(OSError, AssertionError):
-                await client.close()
-            if isinstance(error, OSError | ValueError | nats.errors.Error):
-                raise self._refusal(client, cause or error) from None
+            renewed: set[Subscription] = set()
+            while missing := self.subscriptions - renewed:  # More may come meanwhile.
+                for each in missing:
+                    with suppress(*_DOWN):  # Lost already, which `_keep` will see.
+                        each.current = await link.subscribe(each.subject, cb=each.handler)
+                renewed |= missing
+        except BaseException:
+            await link.hang_up()
             raise
-        self.client, self._lost, self.connected_at = client, lost, self._loop.time()
+        link.on_trouble = self._on_trouble
+        self.client, self.connected_at = link, self._loop.time()
         self.up.set()
 
-    def _refusal(self, client: _Client, cause: Exception) -> BrokerError:
-        if client.was_turned_away:
-            return BrokerError(
-                f"The broker at {self.url} refused the token, or needs one. "
-                "Set NATS_URL to nats://TOKEN@HOST:PORT, as `trouper broker` prints it."
-            )
+    def _refusal(self, links: list[Link]) -> BrokerError:
+        for link in links:
+            if objection := link.objection():
+                return BrokerError(f"The broker at {link.server} {objection}")
+        tried = " or ".join(f"{link.server} ({link.why_unreachable()})" for link in links)
         return BrokerError(
-            f"Cannot reach a broker at {self.url} ({str(cause) or type(cause).__name__}). "
+            f"Cannot reach a broker at {tried}. "
             "Start one with `trouper broker`, correct NATS_URL, or unset it to use the embedded broker."
         )
 
+    def _on_trouble(self, error: Exception) -> None:
+        log.warning("The broker connection reports: %s", error)
+        self._report_gap()
+
     async def _keep(self) -> None:
         while True:
-            while self.client.is_connected:  # Its callback never comes if the socket will not close.
-                await within(1, self._lost.wait())
+            lost = self.client
+            while lost.is_connected:  # Its callback never comes if the socket will not close.
+                await within(1, lost.lost.wait())
             self.up.clear()
-            log.warning("Lost the broker at %s. Reconnecting.", self.url)
+            log.warning("Lost the broker at %s. Reconnecting.", lost.server)
             for inbox in list(self._requests):
                 self._answer(inbox, None)
             self._report_gap()
-            said = ""
-            for attempt in itertools.count():
-                await asyncio.sleep(RECONNECT_PAUSE)
-                try:
-                    await self._connect()
-                    break
-                except BrokerError as error:
-                    if attempt > 50 and str(error) != said:
-                        log.warning("%s", said := str(error))
+            await lost.hang_up()
+            await self._reconnect(lost)
             self.reconnects += 1
-            log.warning("Reconnected to the broker at %s.", self.url)
+            log.warning("Reconnected to the broker at %s.", self.client.server)
             self._report_gap()
+
+    async def _reconnect(self, lost: Link) -> None:
+        # A server that has lost its peers advertises none of them, and they may be the first to come back.
+        self._advertised = list(dict.fromkeys([*lost.advertised(), *self._advertised]))[:_MOST_ADVERTISED]
+        known = dict.fromkeys([*self._access.servers(), *self._advertised])
+        servers = sorted(known, key=lambda server: server == lost.server)
+        said, complain_at = "", self._loop.time() + _QUIET_FOR
+        while True:
+            await asyncio.sleep(RECONNECT_PAUSE)
+            try:
+                return await self._connect(servers)
+            except (BrokerError, UsageError) as error:  # A file of credentials may be half written.
+                if self._loop.time() > complain_at and str(error) != said:
+                    log.warning("%s", said := str(error))
 
     def _report_gap(self) -> None:
         for each in list(self.subscriptions):

@@ -10,7 +10,7 @@ from trouper.runtime import background
 from trouper.runtime.broker import open_bus
 from trouper.runtime.client import Client
 from trouper.runtime.run import Run
-from trouper.runtime.settings import Settings
+from trouper.runtime.settings import BrokerOptions, Settings, Urls
 from trouper.runtime.submitting import TaskOptions
 
 P = ParamSpec("P")
@@ -106,6 +106,6 @@ class Connecting:
             raise AttributeError(f"To call {name}, write `with trouper.connect() as client:`, or `async with`.")
 
 
-def connect(url: str | None = None, *, token: str | None = None, namespace: str | None = None) -> Connecting:
+def connect(url: Urls | None = None, **options: Unpack[BrokerOptions]) -> Connecting:
     """A client, by `async with` or by `with`. The broker is `url`, else `NATS_URL`, else the embedded one."""
-    return Connecting(Settings.load(url=url, token=token, namespace=namespace))
+    return Connecting(Settings.load(url=url, **options))

@@ -8,7 +8,7 @@ import socket
 import time
 from collections.abc import Callable
 from contextlib import AsyncExitStack, asynccontextmanager
-from typing import Any, Self, TypeAlias
+from typing import Any, Self, TypeAlias, Unpack
 
 from trouper.actors.agent.spec import AgentSpec
 from trouper.actors.custom.actor import Actor
@@ -22,7 +22,7 @@ from trouper.bus.roster import WorkerInfo
 from trouper.errors import UsageError
 from trouper.loops import cancel, within
 from trouper.runtime.broker import open_bus
-from trouper.runtime.settings import Settings
+from trouper.runtime.settings import BrokerOptions, Settings, Urls
 from trouper.values import accepts
 
 log = logging.getLogger("trouper")
@@ -53,9 +53,8 @@ class Worker:
         lifespan: Callable[[], Any] | None = None,
         concurrency: int | None = None,
         drain_timeout: float | None = None,
-        url: str | None = None,
-        token: str | None = None,
-        namespace: str | None = None,
+        url: Urls | None = None,
+        **options: Unpack[BrokerOptions],
     ) -> None:
         self.kinds: dict[str, Kind] = {}
         for thing in {id(each): each for each in hosted}.values():
@@ -68,9 +67,7 @@ class Worker:
         if lifespan is not None and not accepts(lifespan, 0):
             raise UsageError("`lifespan` must be a function of no arguments that makes an async context manager.")
         self._lifespan = asynccontextmanager(lifespan) if inspect.isasyncgenfunction(lifespan) else lifespan
-        self._settings = Settings.load(
-            url=url, token=token, namespace=namespace, concurrency=concurrency, drain_timeout=drain_timeout
-        )
+        self._settings = Settings.load(url=url, concurrency=concurrency, drain_timeout=drain_timeout, **options)
 
     @property
     def id(self) -> str:

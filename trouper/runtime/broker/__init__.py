@@ -2,19 +2,28 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import asynccontextmanager
 
+from trouper.bus.access import Access
 from trouper.bus.bus import Bus
 from trouper.runtime.broker.embedded import Embedded
 from trouper.runtime.settings import Settings
 
 
 @asynccontextmanager
+async def reach(settings: Settings) -> AsyncIterator[Access]:
+    """The embedded broker, if that is the one, stays up while the block lasts."""
+    if access := settings.access:
+        yield access
+        return
+    embedded = Embedded(settings.home, settings.nats_server)
+    try:
+        yield Access((await asyncio.to_thread(embedded.join)).url)
+    finally:
+        embedded.leave()
+
+
+@asynccontextmanager
 async def open_bus(settings: Settings) -> AsyncIterator[Bus]:
-    async with AsyncExitStack() as stack:
-        url, token = settings.url, settings.token
-        if not url:
-            embedded = Embedded(settings.home, settings.nats_server)
-            stack.callback(embedded.leave)
-            url, token = (await asyncio.to_thread(embedded.join)).url, None
-        yield await stack.enter_async_context(Bus(url, token=token, namespace=settings.namespace))
+    async with reach(settings) as access, Bus(access, namespace=settings.namespace, replicas=settings.replicas) as bus:
+        yield bus

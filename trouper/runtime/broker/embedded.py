@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import IO
 from urllib.parse import urlsplit
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from trouper.errors import BrokerError, UsageError
 from trouper.runtime.broker.binary import find_server
@@ -28,7 +28,7 @@ _START_TIMEOUT = 120  # A large store takes a while to open.
 class Endpoint(BaseModel, frozen=True):
     host: str
     port: int
-    token: str
+    token: str = Field(repr=False)
 
     @property
     def local_host(self) -> str:

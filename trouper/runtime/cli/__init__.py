@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from trouper.runtime.cli import approvals, fleet, processes, runs, tasks
+from trouper.runtime.cli import approvals, backup, broker, fleet, processes, runs, tasks
 
 app = typer.Typer(
     help="LLM agents as durable actors on NATS. Start with `trouper demo`.",
@@ -13,7 +13,9 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
-for command in (processes.demo, processes.broker, processes.worker, tasks.submit, tasks.tap, fleet.ps):
+for command in (processes.demo, broker.broker, processes.worker, tasks.submit, tasks.tap, fleet.ps):
+    app.command()(command)
+for command in (backup.backup, backup.restore):
     app.command()(command)
 app.add_typer(runs.app, name="runs")
 app.add_typer(approvals.app, name="approvals")

@@ -18,8 +18,8 @@ from trouper.providers.model import Model
 from trouper.runtime.broker.embedded import Embedded
 from trouper.runtime.cli import output
 from trouper.runtime.client import Client
-from trouper.runtime.connecting import connect
-from trouper.runtime.settings import Settings
+from trouper.runtime.connecting import Connecting
+from trouper.runtime.settings import EMBEDDED, Settings
 from trouper.runtime.summary import ENDINGS
 
 _NAMESPACE = "demo"
@@ -36,9 +36,10 @@ async def show(model: str | None, runs: int, *, as_json: bool) -> None:
     async with AsyncExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="trouper-demo-")))
         (ledger := folder / "refunds").touch()
-        url = await stack.enter_async_context(_broker(folder))
-        client = await stack.enter_async_context(connect(url, namespace=_NAMESPACE))
-        environment = {**os.environ, "NATS_URL": url, "TROUPER_NAMESPACE": _NAMESPACE}
+        await stack.enter_async_context(_broker(home := folder / "broker"))
+        # Not by its URL, to which the user's own credentials and TLS settings would apply.
+        client = await stack.enter_async_context(Connecting(Settings(home=home, namespace=_NAMESPACE)))
+        environment = {**os.environ, "NATS_URL": EMBEDDED, "TROUPER_HOME": str(home), "TROUPER_NAMESPACE": _NAMESPACE}
         environment |= {"TROUPER_DEMO_FOLDER": str(folder), "TROUPER_DEMO_MODEL": model or ""}
         names = ("support", "support", "billing")
         workers = [await stack.enter_async_context(_worker(name, environment)) for name in names]
@@ -57,10 +58,11 @@ async def show(model: str | None, runs: int, *, as_json: bool) -> None:
 
 
 @asynccontextmanager
-async def _broker(folder: Path) -> AsyncIterator[str]:
-    embedded = Embedded(folder / "broker", Settings.load().nats_server)
+async def _broker(home: Path) -> AsyncIterator[None]:
+    embedded = Embedded(home, Settings.load().nats_server)
     try:
-        yield (await asyncio.to_thread(embedded.join)).url
+        await asyncio.to_thread(embedded.join)
+        yield
     finally:
         embedded.leave()
         if embedded.keeper:
