@@ -119,16 +119,25 @@ async def is_idle():
     return not await backlog()
 
 
-async def test_a_queue_that_was_emptied_goes_on_counting(broker, newest, monkeypatch, serve):
-    """If it began again at 1, the session's cursor would pass over new tasks."""
+@pytest.mark.parametrize("left", [0, 1])
+async def test_a_restored_queue_survives_a_kill_of_the_broker(broker, newest, monkeypatch, namespace, left):
+    """If an empty one counted from 1 again, the session's cursor would pass over new tasks."""
+
+    async def is_queued(count):
+        state = (await streams())[f"{namespace}_tasks"].state
+        return (state.messages, state.last_seq) == (count, count + 3)
+
     async with trouper.connect() as client, trouper.Worker(shop.shop):
+        for _ in range(left):
+            await client.submit("nobody", "Hi")
         for _ in range(3):
             await (await client.submit("shop", "Hi", session="s")).result()
-        await until(is_idle)
+        await until(lambda: is_queued(left))
         await backup(*here(), FILE)
     monkeypatch.setenv("NATS_URL", newest.url)
     await restore(*here(), FILE)
     newest.restart()
+    assert await is_queued(left)
     async with trouper.connect() as client, trouper.Worker(shop.shop):
         assert (await (await client.submit("shop", "Hi", session="s")).result()).output == "Hi after 3 turns"
 

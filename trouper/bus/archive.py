@@ -33,6 +33,7 @@ class Manifest(BaseModel, frozen=True):
     format: str
     namespace: str
     time: datetime
+    server_version: tuple[int, int, int]
     streams: list[Snapshot]
 
 

@@ -5,6 +5,7 @@ submitting: a task is stored after its blob, and the blobs are saved last.
 """
 
 import asyncio
+from collections.abc import Callable
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -45,9 +46,11 @@ async def backup(access: Access, namespace: str, file: Path) -> Manifest:
                 await _save(connection, name, writer) for name in _names(subjects) if await _info(connection, name)
             ]
             if await _progress(connection, subjects) == before:
-                writer.finish(
-                    manifest := Manifest(format=archive.FORMAT, namespace=namespace, time=time, streams=saved)
+                version = connection.server_version
+                manifest = Manifest(
+                    format=archive.FORMAT, namespace=namespace, time=time, server_version=version, streams=saved
                 )
+                writer.finish(manifest)
                 return manifest
         raise Conflict(
             f"Actors wrote during each of {ATTEMPTS} attempts, so the streams would not agree. Nothing was saved. "
@@ -100,6 +103,11 @@ async def _progress(connection: Connection, subjects: Subjects) -> list[int]:
 
 
 async def _save(connection: Connection, stream: str, writer: Writer) -> Snapshot:
+    about = await _snapshot(connection, stream, writer.write)
+    return writer.end_snapshot(stream, about["config"], about["state"])
+
+
+async def _snapshot(connection: Connection, stream: str, write: Callable[[bytes], None]) -> dict[str, Any]:
     ended, count = asyncio.Event(), 0
     failure: Exception | None = None
 
@@ -110,7 +118,7 @@ async def _save(connection: Connection, stream: str, writer: Writer) -> Snapshot
             ended.set()
 
     def break_off() -> None:
-        end(BrokerError(f"The broker broke off its snapshot of {stream}. Nothing was saved. Back up again."))
+        end(BrokerError(f"The broker broke off its snapshot of {stream}. Try again."))
 
     async def on_chunk(chunk: Msg) -> None:
         nonlocal count
@@ -122,7 +130,7 @@ async def _save(connection: Connection, stream: str, writer: Writer) -> Snapshot
             end(None)
         elif not ended.is_set():
             try:
-                writer.write(chunk.data)  # Blocking, so that a slow disk holds back the socket and fills no memory.
+                write(chunk.data)  # Blocking, so that a slow disk holds back the socket and fills no memory.
             except OSError as error:
                 end(error)
             if chunk.reply:
@@ -139,7 +147,7 @@ async def _save(connection: Connection, stream: str, writer: Writer) -> Snapshot
         await subscription.close()
     if failure:
         raise failure
-    return writer.end_snapshot(stream, answer["config"], answer["state"])
+    return answer
 
 
 async def _be_alone(connection: Connection, subjects: Subjects) -> None:
@@ -195,6 +203,19 @@ async def _load(connection: Connection, reader: Reader, snapshot: Snapshot, conf
             f"The broker restored {snapshot.name} up to message {state['last_seq']:,} of "
             f"{snapshot.state['last_seq']:,}. Restore on the version of NATS that the backup was made on."
         )
+    if reader.manifest.server_version < (2, 10) <= connection.server_version:
+        await _make_index_durable(connection, snapshot.name, is_empty=not state["messages"])
+
+
+async def _make_index_durable(connection: Connection, stream: str, *, is_empty: bool) -> None:
+    """NATS 2.10 deletes 2.9's index, and then has it in memory alone. Each of these makes it write its own.
+
+    Otherwise, once killed, it would bring back deleted messages, and count an empty queue from 1 again.
+    """
+    if is_empty:
+        await _api(connection, f"STREAM.PURGE.{stream}")
+    else:
+        await _snapshot(connection, stream, lambda _: None)
 
 
 async def _wipe(connection: Connection, subjects: Subjects) -> None:

@@ -51,8 +51,8 @@ def _invite(endpoint: "Endpoint", settings: "Settings", *, as_json: bool) -> Non
     addresses = reachable_at(endpoint.host)
     url = endpoint.url_at(addresses[0]) if addresses else endpoint.url
     values = {"url": url} | settings.model_dump(include=_SHARED, exclude_defaults=True)
-    variables = " ".join(f"{VARIABLES[key]}={shlex.quote(str(value))}" for key, value in values.items())
-    command = f"{variables} trouper worker app.py"
+    variables = [f"{VARIABLES[key]}={shlex.quote(str(value))}" for key, value in values.items()]
+    command = " ".join([*variables, "trouper worker app.py"])
     if as_json:
         output.say_json({"url": url, "store": settings.home, "command": command, "addresses": addresses})
         return
@@ -61,7 +61,8 @@ def _invite(endpoint: "Endpoint", settings: "Settings", *, as_json: bool) -> Non
         "NATS_URL names another broker for this project." if settings.access else "Commands in this project find it."
     )
     if not addresses:
-        output.say(f"{found} Elsewhere on this host:\n\n  export {variables}\n")
+        exports = "".join(f"  export {each}\n" for each in variables)
+        output.say(f"{found} Elsewhere on this host:\n\n{exports}")
         if endpoint.local_host != endpoint.host:
             output.say("This host has no address at which others could reach it.")
         return
