@@ -2,6 +2,7 @@
 
 from typing import Self
 
+from trouper.bus.access import Access
 from trouper.bus.blobs import Blobs
 from trouper.bus.connection import Connection
 from trouper.bus.envelope import Envelopes
@@ -10,6 +11,7 @@ from trouper.bus.journal import Journal
 from trouper.bus.mailboxes import Mailboxes
 from trouper.bus.notes import Notes
 from trouper.bus.replies import Replies
+from trouper.bus.restoring import refuse_if_half_restored
 from trouper.bus.room import Room
 from trouper.bus.roster import Roster
 from trouper.bus.streams import Streams
@@ -19,9 +21,10 @@ from trouper.bus.watches import Watches
 
 
 class Bus:
-    def __init__(self, url: str, *, namespace: str, token: str | None = None) -> None:
+    def __init__(self, access: Access | str, *, namespace: str, replicas: int | None = None) -> None:
+        self.replicas = replicas
         self.subjects = subjects = Subjects(namespace)
-        self.connection = connection = Connection(url, token)
+        self.connection = connection = Connection(Access(access) if isinstance(access, str) else access)
         self.streams = streams = Streams(connection, subjects)
         self.blobs = blobs = Blobs(streams, subjects)
         envelopes = Envelopes(blobs)
@@ -38,6 +41,7 @@ class Bus:
     async def __aenter__(self) -> Self:
         await self.connection.open()
         try:
+            await refuse_if_half_restored(self.streams, self.subjects)
             await self.streams.prepare()
         except BaseException:
             await self.connection.close()

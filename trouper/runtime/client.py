@@ -11,7 +11,7 @@ from trouper.actors.kernel.behavior import Fact
 from trouper.actors.kernel.dead import DeadLetter
 from trouper.actors.supervisor.spec import Runnable, runnable_name
 from trouper.bus import census
-from trouper.bus.address import Address, check_name
+from trouper.bus.address import Address
 from trouper.bus.bus import Bus
 from trouper.bus.events import Event
 from trouper.bus.roster import WorkerInfo

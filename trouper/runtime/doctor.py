@@ -36,7 +36,7 @@ async def examine(settings: Settings, agents: Sequence[AgentSpec], monitors: Seq
         yield finding
     try:
         async with open_bus(settings) as bus, patience(bus):
-            where = f"at {bus.connection.url}" if settings.url else f"embedded in {settings.home}"
+            where = f"at {bus.connection.url}" if settings.access else f"embedded in {settings.home}"
             yield Finding("broker", "ok", f"NATS {'.'.join(map(str, bus.connection.server_version))}, {where}.")
             for finding in [
                 *await _sync(settings, monitors),
@@ -63,7 +63,7 @@ def _keys(agents: Sequence[AgentSpec]) -> Iterator[Finding]:
 
 
 async def _sync(settings: Settings, monitors: Sequence[str]) -> list[Finding]:
-    if not settings.url:
+    if not settings.access:
         return [Finding("sync", "ok", "Each write is synced to disk.")]
     if not monitors:
         advice = "Check for `sync_interval: always`, or pass each server's --monitor URL."
@@ -114,7 +114,7 @@ def _room(seen: Fleet, settings: Settings) -> Iterator[Finding]:
     else:
         level: Literal["ok", "warn"] = "warn" if seen.store.share >= 0.75 * ACCEPT_BELOW else "ok"
         yield Finding("space", level, f"{seen.store} is used. New tasks are refused from {ACCEPT_BELOW:.0%}.")
-    if not settings.url:
+    if not settings.access:
         free = shutil.disk_usage(settings.home).free
         yield Finding("disk", "warn" if free < _LOW_DISK else "ok", f"{free / 2**30:,.1f} GiB is free.")
 

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import cache, partial
 from importlib.metadata import version
-from typing import Any, Self, TypeAlias
+from typing import Any, Self, TypeAlias, Unpack
 
 from trouper.actors.agent.spec import AgentSpec
 from trouper.actors.custom.actor import Actor
@@ -29,7 +29,7 @@ from trouper.errors import UsageError
 from trouper.loops import cancel, within
 from trouper.runtime.broker import open_bus
 from trouper.runtime.pruning import keep_pruning
-from trouper.runtime.settings import Settings
+from trouper.runtime.settings import BrokerOptions, Settings, Urls
 from trouper.times import seconds
 from trouper.values import accepts
 
@@ -63,9 +63,8 @@ class Worker:
         lifespan: Callable[[], Any] | None = None,
         concurrency: int | None = None,
         drain_timeout: float | None = None,
-        url: str | None = None,
-        token: str | None = None,
-        namespace: str | None = None,
+        url: Urls | None = None,
+        **options: Unpack[BrokerOptions],
     ) -> None:
         self.kinds: dict[str, Kind] = {}
         for thing in {id(each): each for each in hosted}.values():
@@ -81,9 +80,7 @@ class Worker:
             raise UsageError("`lifespan` must be a function of no arguments that makes an async context manager.")
         self._host: Host | None = None
         self._lifespan = asynccontextmanager(lifespan) if inspect.isasyncgenfunction(lifespan) else lifespan
-        self._settings = Settings.load(
-            url=url, token=token, namespace=namespace, concurrency=concurrency, drain_timeout=drain_timeout
-        )
+        self._settings = Settings.load(url=url, concurrency=concurrency, drain_timeout=drain_timeout, **options)
 
     @property
     def id(self) -> str:

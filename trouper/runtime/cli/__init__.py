@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from trouper.runtime.cli import approvals, dlq, fleet, groups, processes, runs, schedules, tasks, worker
+from trouper.runtime.cli import approvals, backup, broker, demo, dlq, fleet, groups, runs, schedules, tasks, worker
 
 app = typer.Typer(
     help="LLM agents as durable actors on NATS. Start with `trouper demo`.",
@@ -13,9 +13,9 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
-for command in (processes.demo, processes.broker, worker.worker, tasks.submit, tasks.tap):
+for command in (demo.demo, broker.broker, worker.worker, tasks.submit, tasks.tap, fleet.ps, fleet.backlog):
     app.command()(command)
-for command in (fleet.ps, fleet.backlog, fleet.doctor, fleet.prune, fleet.unsubscribe):
+for command in (fleet.doctor, fleet.prune, fleet.unsubscribe, backup.backup, backup.restore):
     app.command()(command)
 app.add_typer(runs.app, name="runs")
 app.add_typer(approvals.app, name="approvals")
