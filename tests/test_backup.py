@@ -146,7 +146,7 @@ async def test_the_file_is_a_tar_with_a_manifest_and_consumers_come_back(saved, 
     with tarfile.open(FILE) as tar:
         manifest, members = json.load(tar.extractfile("manifest.json")), tar.getnames()
     names = [each["name"] for each in manifest["streams"]]
-    assert (manifest["namespace"], names[-1]) == (namespace, f"OBJ_{namespace}_blobs")
+    assert (manifest["namespace"], names[-1]) == (namespace, f"{namespace}_blobs")
     assert members == [*(f"{name}.tar.s2" for name in names), "manifest.json"]
     await restore(*here(), FILE)
     found = await streams()

@@ -4,13 +4,14 @@ import asyncio
 import json
 import signal
 
+import nats
 import psutil
 import pytest
 
 from tests.support.broker import free_port
 from tests.support.effects import effects
 from tests.support.processes import APPS
-from tests.support.waiting import first, until
+from tests.support.waiting import first, reaches, until
 from trouper import Agent, tool
 from trouper.testing import ScriptedModel, call
 
@@ -164,3 +165,73 @@ async def test_ctrl_c_while_reading_the_input_submits_nothing(processes, client)
     submitting.signal(signal.SIGINT)
     await submitting.process.wait()
     assert (await submitting.finished(), await client.backlog()) == ((-signal.SIGINT, "", ""), {})
+
+
+async def test_a_failed_run_is_seen_as_a_dead_letter_retried_and_dropped(processes, client, serve):
+    await serve(Agent("a", model=ScriptedModel(lambda request: str(6 // int(request.messages[0].text)))))
+    runs = [await client.submit("a", text) for text in ("0", "\x1b[31m")]
+    await until(lambda: has_dead_letters(client, 2))
+    zero, escape = [next(e for e in await client.dead_letters() if e.run_id == run.id) for run in runs]
+    shown = (await processes.trouper("dlq", "show", escape.id)).out
+    assert ("Traceback" in shown, "u001b[31m" in shown, "\x1b" in shown) == (True, True, False)
+    assert "one letter at a time" in (await processes.trouper("dlq", "retry", "--all", "--input", "2")).err
+    attempt = (await processes.trouper("dlq", "retry", zero.id, "--input", "2")).out.strip()
+    assert (await client.run(attempt).result()).output == "3"
+    assert f"retry of  {runs[0].id}" in (await processes.trouper("runs", "show", attempt)).out
+    assert (await processes.trouper("dlq", "drop", "--all")).code == 0
+    assert await client.dead_letters() == []
+    assert (await processes.trouper("runs", "retry", runs[1].id, "--input", "6", "--wait")).out == "1\n"
+
+
+async def has_dead_letters(client, count):
+    return len(await client.dead_letters()) == count
+
+
+async def test_a_run_is_delayed_paused_resumed_and_pruned(processes, client, serve):
+    options = ("--id", "r", "--delay", "0.1s", "--deadline", "1h", "--priority", "high")
+    assert (await processes.trouper("submit", "a", "Hi", *options)).out == "a:r\n"
+    assert (await processes.trouper("backlog", "a")).out == "1\n"
+    await processes.trouper("runs", "pause", "r")
+    await serve(Agent("a", model=ScriptedModel("Done.")))
+    assert (await reaches(client.run("a:r"), "paused")).priority == "high"
+    await processes.trouper("runs", "resume", "r")
+    await client.run("a:r").result()
+    assert "has ended" in (await processes.trouper("runs", "pause", "r")).err
+    assert "span like" in (await processes.trouper("prune", "--older-than", "30")).err
+    assert (await processes.trouper("prune", "--older-than", "0")).out.startswith("Pruned 1 runs")
+
+
+async def test_schedules_are_added_listed_and_removed(processes):
+    added = await processes.trouper("schedules", "add", "brief", "0 9 * * *", "a", "Go", "--timezone", "Asia/Tokyo")
+    assert ("09:00:00" in added.out, "No worker hosts 'a'" in added.err) == (True, True)
+    assert [each["timezone"] for each in (await processes.trouper("schedules", "list", "--json")).lines] == [
+        "Asia/Tokyo"
+    ]
+    await processes.trouper("schedules", "remove", "brief")
+    assert (await processes.trouper("schedules", "list")).err == "No schedules.\n"
+
+
+async def diagnosis(processes, *arguments):
+    finished = await processes.trouper("doctor", "--json", *arguments)
+    return finished.code, {(each["check"], each["level"]) for each in finished.lines}
+
+
+async def test_the_doctor_warns_of_weak_settings_and_fails_on_fatal_ones(start_broker, processes, namespace, project):
+    port = free_port()
+    broker = start_broker(f'http: "127.0.0.1:{port}"\njetstream {{}}')
+    code, found = await diagnosis(processes, "--monitor", f"127.0.0.1:{port}")
+    assert (code, {("sync", "warn"), ("replicas", "warn"), ("keys", "warn"), ("space", "ok")} - found) == (0, set())
+
+    plain = await nats.connect(broker.url)
+    jetstream = plain.jetstream()
+    await jetstream.update_stream((await jetstream.stream_info(f"{namespace}_journal")).config, max_age=3600)
+    await plain.close()
+    (project / "app.py").write_text("import trouper\nagent = trouper.Agent(model='openai:gpt-4o')")
+    code, found = await diagnosis(processes, "app.py")
+    assert (code, {("streams", "fail"), ("keys", "fail")} - found) == (1, set())
+    broker.stop()
+    assert ("broker", "fail") in (await diagnosis(processes))[1]
+
+
+async def test_the_doctor_finds_the_embedded_broker_syncing(embedded, processes):
+    assert {("sync", "ok"), ("disk", "ok")} <= (await diagnosis(processes))[1]

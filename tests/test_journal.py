@@ -91,7 +91,7 @@ async def test_entries_of_every_size_around_the_brokers_limit_are_stored(start_b
 async def test_a_missing_blob_is_an_error_and_not_a_hang(bus, plain, namespace):
     await bus.journal.append(HERE, entry("w", "x" * 1_000_000), 0)
     await plain.jetstream().purge_stream(f"{namespace}_blobs")
-    with pytest.raises(Unreadable, match="holds 0 of its"):
+    with pytest.raises(Unreadable, match="holds 0 of a blob"):
         await bus.journal.head(HERE)
 
 

@@ -79,7 +79,8 @@ class Room:
         tiers: list[dict[str, Any]] = [account, *account.get("tiers", {}).values()]
         spaces = [Space(each["storage"], each["limits"]["max_storage"]) for each in tiers]
         spaces += [Space(each["state"]["bytes"], each["config"]["max_bytes"]) for each in streams]
-        reserved = max(account.get("reserved_storage", 0), sum(max(each["config"]["max_bytes"], 0) for each in streams))
+        told = account.get("reserved_storage", 0)  # 2.9 does not tell, and 2.10 lets it wrap below zero.
+        reserved = max(told if told < _BOUNDLESS else 0, sum(max(each["config"]["max_bytes"], 0) for each in streams))
         server = Space(account["storage"], reserved + await self._unreserved(max(enough, 2 * account["storage"])))
         return max([server, *(each for each in spaces if each.limit > 0)], key=lambda each: (each.share, -each.limit))
 
@@ -97,7 +98,7 @@ class Room:
         """The name is taken, which the server checks after the size, so nothing is created."""
         name = self._subjects.journal_stream
         try:
-            await self._streams.api(f"STREAM.CREATE.{name}", {"name": name, "max_bytes": size})
+            await self._streams.api(f"STREAM.CREATE.{name}", {"name": name, "storage": "file", "max_bytes": size})
         except StoreFull:
             return False
         except Refused:
