@@ -64,32 +64,36 @@ class Intake(Pump):
 
     async def _serve_work(self, puller: Puller) -> None:
         """A queue with a backlog waits in line for slots. An empty one keeps a request for one ticket open."""
-        slots, backlog = self._host.slots, 0
+        slots = self._host.slots
         while True:
-            if not backlog:
-                batch = await puller.wait(1)
-                backlog = batch[-1].behind
-                if await self._may_start() and slots.free > 0:
-                    self._admit(batch)
-                else:
-                    await self._give_back(batch)
-                    backlog += 1
-                continue
-            reserved = await slots.reserve(min(backlog, MAX_BATCH), self._queue.lane)
-            try:
-                may_start = await self._may_start()
-                batch = await puller.fetch(reserved if may_start else 1)
-                is_welcome = may_start or all([await self._has_begun(each) for each in batch])
-                if is_welcome:
-                    self._admit(batch)
-            finally:
-                slots.release(reserved)
-            backlog = batch[-1].behind if batch else 0
-            if not is_welcome:
-                # The broker sends it again before any new one, and in turn with those of runs whose worker died.
+            batch = await puller.wait(1)
+            if is_taken := await self._is_welcome(batch, await self._may_start()) and slots.free > 0:
+                self._admit(batch)
+            else:
                 await self._give_back(batch)
-                await asyncio.sleep(self._host.timing.beat)
-                backlog += 1
+            if backlog := batch[-1].behind + (not is_taken):
+                await self._serve_backlog(puller, backlog)
+
+    async def _serve_backlog(self, puller: Puller, backlog: int) -> None:
+        slots, lane, is_welcome = self._host.slots, self._queue.lane, True
+        with slots.backlog(lane):
+            while backlog and is_welcome:
+                reserved = await slots.reserve(min(backlog, MAX_BATCH), lane)
+                try:
+                    may_start = await self._may_start()
+                    batch = await puller.fetch(reserved if may_start else 1)
+                    if is_welcome := await self._is_welcome(batch, may_start):
+                        self._admit(batch)
+                finally:
+                    slots.release(reserved)
+                backlog = batch[-1].behind if batch else 0
+        if not is_welcome:
+            # The broker sends it again before any new one, and in turn with those of runs whose worker died.
+            await self._give_back(batch)
+            await asyncio.sleep(self._host.timing.beat)
+
+    async def _is_welcome(self, batch: list[Pulled], may_start: bool) -> bool:
+        return may_start or all([await self._has_begun(each) for each in batch])
 
     async def _may_start(self) -> bool:
         if family(self._queue.lane) != TASK:
