@@ -3,7 +3,7 @@
 import asyncio
 import concurrent.futures
 import threading
-from collections.abc import AsyncIterable, Awaitable, Callable, Hashable, Iterable
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Hashable, Iterable
 from contextlib import AbstractAsyncContextManager
 from contextvars import Context, copy_context
 from typing import Any, Generic, TypeVar
@@ -37,11 +37,22 @@ def is_being_cancelled() -> bool:
     return task is not None and task.cancelling() > 0
 
 
-async def each_of(items: AsyncIterable[T], work: Callable[[T], Awaitable[object]], at_once: int = 64) -> None:
+async def streamed(items: Iterable[T] | AsyncIterable[T]) -> AsyncIterator[T]:
+    if isinstance(items, AsyncIterable):
+        async for item in items:
+            yield item
+    else:
+        for item in items:
+            yield item
+
+
+async def each_of(
+    items: Iterable[T] | AsyncIterable[T], work: Callable[[T], Awaitable[object]], at_once: int = 64
+) -> None:
     """Work through a stream of any length, a few items at a time. The first error ends it."""
     running: set[asyncio.Future[object]] = set()
     try:
-        async for item in items:
+        async for item in streamed(items):
             if len(running) >= at_once:
                 done, running = await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
                 await asyncio.gather(*done)

@@ -1,7 +1,7 @@
 """The journal: one subject for each actor, appended to under a fence."""
 
 import logging
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterable
 from datetime import datetime
 from functools import partial
 from typing import Any, NamedTuple
@@ -112,11 +112,10 @@ class Journal:
             except Unreadable as error:
                 log.warning("Skipped: %s", error)
 
-    async def forget(self, address: Address, before: int) -> None:
-        """Delete an actor's entries below a sequence."""
-        await self._streams.api(
-            f"STREAM.PURGE.{self._stream}", {"filter": self._subjects.journal(address), "seq": before}
-        )
+    async def forget(self, seqs: Iterable[int]) -> None:
+        """One by one: to purge a subject costs the broker time in proportion to all the subjects in the stream."""
+        for seq in seqs:
+            await self._streams.delete(self._stream, seq)
 
     async def end(self) -> int:
         """The sequence of the newest entry of any actor."""

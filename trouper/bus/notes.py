@@ -60,8 +60,9 @@ class Notes:
     async def count(self, pattern: str) -> int:
         return sum([n async for _, n in subject_counts(self._streams, self._stream, self._subjects.note(pattern))])
 
-    async def drop(self, pattern: str) -> None:
-        await self._streams.api(f"STREAM.PURGE.{self._stream}", {"filter": self._subjects.note(pattern)})
+    async def drop(self, seq: int) -> None:
+        """By its sequence, so that a newer note on the topic stays."""
+        await self._streams.delete(self._stream, seq)
 
     async def _open(self, kind: type[T], stored: Stored) -> Noted[T]:
         value = await self._envelopes.open(kind, stored.data)

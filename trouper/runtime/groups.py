@@ -14,7 +14,7 @@ from trouper.bus.address import Address, check_name, new_id
 from trouper.bus.bus import Bus
 from trouper.bus.mail import Note
 from trouper.errors import Conflict, NotFound, TrouperError, UsageError
-from trouper.loops import each_of
+from trouper.loops import each_of, streamed
 from trouper.runtime.patience import patience
 from trouper.runtime.run import Run
 from trouper.runtime.submitting import Details, Submission, TimedDetails, check_options, with_times
@@ -131,7 +131,7 @@ class Group:
             attempts = {n: None if each.result else each.run_id async for n, each in self._standings()}
             numbers = range(header.sent + (0 if header.is_whole else _CHECKPOINT))
             runs = (attempts.get(n, _run_id(header.agent, self.id, n)) for n in numbers)
-            await each_of(_stream(filter(None, runs)), lambda run: self._bus.mailboxes.post(order(CANCEL, run)))
+            await each_of(filter(None, runs), lambda run: self._bus.mailboxes.post(order(CANCEL, run)))
         return sum(attempts.get(n, "") is not None for n in range(header.sent))
 
     async def retry(self) -> int:
@@ -141,7 +141,7 @@ class Group:
             failed = [
                 each.run_id async for _, each in self._standings() if each.result and each.result.status == "failed"
             ]
-            await each_of(_stream(failed), lambda id: Run(self._bus, id).retry())
+            await each_of(failed, lambda id: Run(self._bus, id).retry())
         return len(failed)
 
 
@@ -158,7 +158,7 @@ async def submit(bus: Bus, agent: str, inputs: Inputs, id: str | None, options: 
         bus, Group(bus, new_id() if id is None else id), agent, with_times(**{"priority": "low", **options})
     )
     try:
-        await sender.send(_stream(inputs))
+        await sender.send(streamed(inputs))
     except TrouperError as error:
         if sender.has_sent:
             error.args = (
@@ -216,12 +216,3 @@ class _Sender:
         async with patience(self._bus):
             await submission.post(self._bus)
         self.has_sent = True
-
-
-async def _stream(items: Iterable[Any] | AsyncIterable[Any]) -> AsyncIterator[Any]:
-    if isinstance(items, AsyncIterable):
-        async for item in items:
-            yield item
-    else:
-        for item in items:
-            yield item

@@ -32,6 +32,7 @@ from trouper.values import digest
 log = logging.getLogger("trouper")
 _EVERYONE = Address("*", "*")
 _LONGEST_REST = 3600
+_AT_ONCE = 16
 
 
 @dataclass(slots=True)
@@ -48,18 +49,25 @@ class _Contents:
 
     def __init__(self) -> None:
         self.pruned_before: set[str] = set()
+        self.blobs: list[str] = []
+        self.seqs: list[int] = []
+        self.size = 0
+        self._begin()
+
+    def _begin(self) -> None:
         self.runs: set[str] = set()
         self.ended: dict[str, bool] = {}  # And whether the task has come.
         self.keepers: set[Address] = set()  # Actors whose runs refer to this one.
         self.topics: set[str] = set()  # Notes that do.
         self.types = Counter[str]()
-        self.blobs: list[str] = []
-        self.size = 0
 
     def add(self, committed: Committed) -> None:
         self.size += committed.size
+        self.seqs.append(committed.seq)
         self.blobs += filter(None, [committed.blob])
-        self.pruned_before.update((committed.entry.snapshot or {}).get("runs", ()))
+        if committed.entry.is_tombstone and committed.entry.snapshot:
+            self.pruned_before.update(committed.entry.snapshot["runs"])
+            self._begin()  # What comes before it is left from a prune that was cut short.
         for type, run_id, data in committed.entry.records:
             self.types[type] += 1
             if run_id and type.startswith("agent.run."):
@@ -96,7 +104,7 @@ class _Pruner:
         await self._prune_groups()
         while True:  # What a run refers to can go only after it, and may have been looked at before.
             self._has_deferred = self._has_pruned = False
-            await each_of(self._old_actors(), self._prune_actor, 16)
+            await each_of(self._old_actors(), self._prune_actor, _AT_ONCE)
             if not (self._has_deferred and self._has_pruned):
                 break
         if not self._dry_run:
@@ -108,17 +116,17 @@ class _Pruner:
         notes = self._bus.notes
         for header in [each async for each in notes.read(Header, header_topic("*")) if each.time < self._cutoff]:
             topic = standing_topic(header.topic.partition(".")[2], "*")
-            is_old = {
-                each.topic: bool(each.value.result) and each.time < self._cutoff
+            seqs = {
+                each.topic: each.seq if each.value.result and each.time < self._cutoff else 0
                 async for each in notes.read(Standing, topic)
             }
-            if len(is_old) >= header.value.sent and all(is_old.values()):
+            if len(seqs) >= header.value.sent and all(seqs.values()):
                 self.pruned.groups += 1
                 if self._dry_run:
                     self._spared.add(header.topic)
                 else:
-                    await notes.drop(header.topic)
-                    await notes.drop(topic)
+                    await notes.drop(header.seq)
+                    await each_of(seqs.values(), notes.drop, _AT_ONCE)
 
     async def _old_actors(self) -> AsyncIterator[Address]:
         """Each that has an old entry. On the way, system actors lose the old entries that a snapshot stands in for."""
@@ -134,15 +142,22 @@ class _Pruner:
                     seen[address] = None
                     yield address
         for address, base in last_old.items():
-            if base and not self._dry_run and self._is_read(base):
-                await journal.forget(address, base + 1)
+            if base and self._is_read(base):
+                await self._forget_until(address, base)
+
+    async def _forget_until(self, address: Address, last: int) -> None:
+        async with aclosing(self._bus.journal.read(address)) as entries:
+            async for committed in entries:
+                if committed.seq > last or self._dry_run:
+                    break
+                await self._bus.journal.forget([committed.seq])
 
     async def _prune_actor(self, address: Address) -> None:
         journal = self._bus.journal
         try:
             head = await journal.head(address)
             if head.entry.is_tombstone:  # Another has just pruned it, or was cut short.
-                return None if self._dry_run else await journal.forget(address, head.seq)
+                return await self._forget_until(address, head.entry.base)
             contents = await self._prunable(head)
         except Unreadable as error:
             return log.warning("Not pruned: %s", error)
@@ -161,8 +176,10 @@ class _Pruner:
         address, contents = head.address, _Contents()
         if head.stored_at >= self._cutoff or head.entry.owned or head.entry.anchor:
             return None
-        async with aclosing(self._bus.journal.read(address, head.entry.base)) as entries:
+        async with aclosing(self._bus.journal.read(address)) as entries:
             async for committed in entries:
+                if committed.seq > head.seq:
+                    return None
                 contents.add(committed)
                 if contents.types[Received.type] and not is_delivery(address):
                     return None  # A user's actor never ends: its journal is its state.
@@ -204,10 +221,10 @@ class _Pruner:
             TOMBSTONE, head.stored_at, False, None, head.entry.cursors, [], None, None, head.seq, {"runs": ids}
         )
         try:
-            buried = await self._bus.journal.append(address, tombstone, head.seq, patient=False)
+            await self._bus.journal.append(address, tombstone, head.seq, patient=False)
         except Fenced:
             return False
-        await self._bus.journal.forget(address, buried.seq)
+        await self._bus.journal.forget(contents.seqs)
         for blob in contents.blobs:
             await self._bus.blobs.delete(blob)
         return True

@@ -39,7 +39,8 @@ async def letter(bus: Bus, id: str) -> DeadLetter:
 
 
 async def drop(bus: Bus, id: str) -> None:
-    await bus.notes.drop(dead.topic(id))
+    if noted := await bus.notes.get(DeadLetter, dead.topic(id)):
+        await bus.notes.drop(noted.seq)
 
 
 async def retry_run(bus: Bus, run: Run, input: object) -> Run:
