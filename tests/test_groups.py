@@ -108,6 +108,7 @@ def read(name, content):
         ("a", 'Café, noir\r{"input": "two"}\r'),
         ("a.JSONL", '\ufeff"Café, noir"\r\n\r\n {"input": "two"} '),
         ("a.csv", '\ufeffInput ,user\r\n"Café, noir",\r\n,\r\ntwo,\r\n'),
+        ("a.csv", "sep=;\ninput;user;\nCafé, noir;;\ntwo;;\n"),
         ("a.tsv", "input\nCafé, noir\ntwo\n"),
     ],
 )
@@ -116,7 +117,8 @@ def test_a_file_reads_the_same_however_it_was_saved(name, content):
 
 
 def test_rows_and_objects_are_typed_inputs_unless_they_have_an_input():
-    assert read("a.csv", "order,note\n17,\n") == [({"order": "17", "note": ""}, {})]
+    assert read("a.csv", "order,note\n17,\n") == [({"order": "17"}, {})]
+    assert read("a.csv", "id,input\n7,Hi\n") == [("Hi", {"labels": {"id": "7"}})]
     assert read("a.jsonl", '{"order": 17}\n{"input": {"order": 1}, "user": "ada"}') == [
         ({"order": 17}, {}),
         ({"order": 1}, {"user": "ada"}),
@@ -132,8 +134,9 @@ def test_rows_and_objects_are_typed_inputs_unless_they_have_an_input():
         ("a.json", '["x"]', "Save it as .jsonl"),
         ("a.txt", "Café".encode("latin-1"), "not UTF-8"),
         ("a.txt", "Cafe".encode("utf-16-le"), "not UTF-8"),
-        ("a.csv", "input;user\nx;y", "separated by commas"),
-        ("a.csv", "input\nx,y", "line 2: This row has 2 cells"),
+        ("a.csv", "input,session\nx,y", "'session' cannot stand beside"),
+        ("a.csv", "Tickets,\ninput,user\nx,y", "line 2: 'user' is in a column with no name"),
+        ("a.csv", "input\nx,y", "line 2: 'y' is in a column with no name"),
         ("a.csv", 'input\n"x', "unexpected end of data"),
     ],
 )

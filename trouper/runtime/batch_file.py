@@ -2,6 +2,7 @@
 
 import csv
 from collections.abc import Iterable, Iterator
+from itertools import chain, zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +32,7 @@ def read(path: Path, shown_as: str) -> Iterator[Item]:
             raise UsageError("Save it as .jsonl, with one JSON value on each line, or as .csv.")
         with path.open(encoding="utf-8-sig", newline="") as file:
             lines = counted(file)
-            for item in _rows(lines, suffix) if suffix in (".csv", ".tsv") else _lines(lines, suffix):
+            for item in _rows(lines) if suffix in (".csv", ".tsv") else _lines(lines, suffix):
                 Task.of(item.input, **item.details)
                 yield item
     except UnicodeError:
@@ -54,26 +55,27 @@ def _lines(lines: Iterable[str], suffix: str) -> Iterator[Item]:
             yield Item(line)
 
 
-def _rows(lines: Iterator[str], suffix: str) -> Iterator[Item]:
+def _rows(lines: Iterator[str]) -> Iterator[Item]:
     csv.field_size_limit(MAX_PAYLOAD)
-    rows = (
-        row
-        for row in csv.reader(lines, delimiter="\t" if suffix == ".tsv" else ",", strict=True)
-        if "".join(row).strip()
-    )
-    names = [name.strip() for name in next(rows, [])]
-    names = [name.lower() if name.lower() in ("input", *_OPTIONS) else name for name in names]
-    if len(names) == 1 and (";" in names[0] or "\t" in names[0]):
-        raise UsageError("The columns must be separated by commas, or by tabs in a .tsv file.")
-    if len(set(names)) < len(names) or not all(names):
-        raise UsageError("Each column needs a name of its own in the first row.")
-    for row in rows:
-        if len(row) != len(names):
+    first = next(filter(str.strip, lines), "")
+    separator = max(",;\t", key=first.count)
+    rows = csv.reader(chain([] if first.startswith("sep=") else [first], lines), delimiter=separator, strict=True)
+    filled = filter(any, ([cell.replace("\r\n", "\n").strip() for cell in row] for row in rows))
+    names = [name.lower() if name.lower() in ("input", "session", *_OPTIONS) else name for name in next(filled, [])]
+    if repeated := [name for name in names if name and names.count(name) > 1]:
+        raise UsageError(f"Two columns are named {repeated[0]!r}. The first row must give each its own name.")
+    for row in filled:
+        cells = {name: cell for name, cell in zip_longest(names, row, fillvalue="") if cell}
+        if "" in cells:
             raise UsageError(
-                f"This row has {len(row)} cells, and the header {len(names)}. Quote cells that hold commas."
+                f"{cells['']!r:.40} is in a column with no name. The first row must name them all, "
+                f"and a cell that holds {separator!r} needs quotes."
             )
-        cells = {name: cell.replace("\r\n", "\n").strip() for name, cell in zip(names, row, strict=True)}
-        yield _item({name: cell for name, cell in cells.items() if cell or "input" not in cells or name == "input"})
+        if "input" in names:
+            labels = {name: cells.pop(name) for name in names if name in cells.keys() - {"input", "session", *_OPTIONS}}
+            yield _item({"input": ""} | cells | ({"labels": labels} if labels else {}))
+        else:
+            yield Item(cells)
 
 
 def _item(value: Any) -> Item:

@@ -26,7 +26,7 @@ _SENDER_SILENCE = 30
 
 
 class Item:
-    """An input for `map` with options of its own, which override the group's."""
+    """An input for `map` with options of its own, which override the group's. Its labels are added to theirs."""
 
     def __init__(self, input: object, **details: Unpack[Details]) -> None:
         check_options(details, Details, "An item")
@@ -145,6 +145,10 @@ class Group:
         return len(failed)
 
 
+def _labels(*options: Mapping[str, Any]) -> dict[str, Any]:
+    return {"labels": {key: value for each in options for key, value in dict(each.get("labels") or {}).items()}}
+
+
 async def newest(bus: Bus) -> list[GroupInfo]:
     ids = {noted.topic.partition(".")[2] async for noted in bus.notes.read(Header, header_topic("*"))}
     return sorted([await Group(bus, id).progress() for id in ids], key=lambda group: -group.created)
@@ -205,7 +209,9 @@ class _Sender:
                 return
             input, own = (item.input, item.details) if isinstance(item, Item) else (item, {})
             try:
-                task = Task.of(input, **self._options | own, group=(self.group.id, number))
+                task = Task.of(
+                    input, **self._options | own | _labels(self._options, own), group=(self.group.id, number)
+                )
             except UsageError as error:
                 raise type(error)(f"Input {number}: {error}") from None
             submission = _submission(self._agent, self.group.id, number, task)
