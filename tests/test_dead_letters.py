@@ -110,17 +110,26 @@ async def test_a_cancelled_run_carries_on_with_the_call_that_it_had_not_begun(cl
 
 
 @pytest.mark.parametrize(
-    "original", [b'{"input": "Hi"', b"\xff\xfe", b'{"inptu": "Hi"}', b'{"input": 7, "user": "ada"}']
+    "original",
+    [
+        b'{"input": "Hi"',
+        b"\xff\xfe",
+        b'{"inptu": "Hi"}',
+        b'{"group": ["theirs", 0]}',
+        b'{"parent": "echo:s:1"}',
+        b'{"input": 7, "user": "ada"}',
+    ],
 )
 async def test_bad_mail_keeps_its_bytes_and_is_retried_with_a_correction(client, plain, namespace, serve, original):
     await serve(Agent("echo", model=ScriptedModel(lambda request: request.messages[-1].text)))
     await plain.request(f"{namespace}.task.echo", original)
     letter = await the_dead_letter(client)
-    assert letter.original == original
+    assert (letter.original, letter.to.session) == (original, None)
     if b"user" not in original:
         with pytest.raises(UsageError, match="Give a corrected input"):
             await client.retry_dead_letter(letter.id)
     assert (await (await client.retry_dead_letter(letter.id, "Fixed")).result()).output == "Fixed"
+    assert await client._bus.notes.count(">") == 0
     with pytest.raises(NotFound, match="no dead letter"):
         await client.drop_dead_letter(letter.id)
 
@@ -170,7 +179,6 @@ async def test_an_outage_parks_the_whole_queue_on_no_slot_and_fails_none(client,
     runs = [await client.submit("shop", "Pay") for _ in range(5)]
     for run in runs:
         assert (await reaches(run, "parked")).reason == "The provider answered 503."
-    await runs[0].resume()
     waits = [event.data async for event in take_parks(runs[0], 2)]
     assert waits[0]["since"] == waits[1]["since"]
     shop.is_mended = True

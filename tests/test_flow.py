@@ -9,9 +9,10 @@ import pytest
 from pydantic import BaseModel
 
 from tests.support.waiting import first, reaches, types, until
-from trouper import Actor, ActorContext, Agent, Context, Limits, Toolset, UsageError, Worker, handler, tool
+from trouper import Actor, ActorContext, Agent, Context, Limits, RunWaiting, Toolset, UsageError, Worker, handler, tool
 from trouper.actors.kernel import ledger
 from trouper.actors.kernel.slots import Slots
+from trouper.actors.runs import limiter
 from trouper.bus.address import Address
 from trouper.testing import ScriptedModel, call
 
@@ -254,3 +255,30 @@ async def has_asked(client, count):
 async def test_a_script_is_not_counted_against_the_limit(desk):
     desk.let(1)
     assert (await desk.agent(limits=Limits(concurrency=1)).arun("ada", delay=0.05, priority="low")).output == "Done."
+
+
+async def test_a_long_line_for_permits_leaves_the_rest_in_the_broker(client, serve, desk, monkeypatch):
+    monkeypatch.setattr(limiter, "LONGEST_LINE", 5)
+    monkeypatch.setattr(limiter, "_FRESH", 0)
+    group = await client.map("desk", map(str, range(60)))
+    await serve(desk.agent(limits=Limits(concurrency=1)), concurrency=2)
+    await until(lambda: desk.began)
+    urgent = await client.submit("desk", "urgent", priority="high")
+    await first(client.tap(since="1m"), "limiter.queued", priority="high")
+    await until(lambda: holds_back(client))
+    desk.let(61)
+    await urgent.result()
+    assert (len([each async for each in group.results()]), desk.began[1]) == (60, "urgent")
+
+
+async def holds_back(client):
+    return (await client.backlog())["desk"] > 40 and [each.active for each in await client.workers()] == [1]
+
+
+async def test_a_script_says_at_once_that_its_session_is_paused(client, serve, desk):
+    run = await client.submit("desk", "ada", session="s")
+    await run.pause()
+    await serve(agent := desk.agent())
+    await reaches(run, "paused")
+    with pytest.raises(RunWaiting, match=f"trouper runs resume {run.id}"):
+        await agent.arun("Next", session="s")

@@ -10,6 +10,7 @@ from pydantic import BaseModel
 import trouper
 from tests.support.waiting import take, until
 from trouper import Agent, Conflict, Item, ModelError, NotFound, UsageError
+from trouper.actors.runs.result import Standing
 from trouper.runtime import batch_file, groups
 from trouper.testing import ScriptedModel
 
@@ -170,3 +171,29 @@ async def test_the_commands_submit_follow_and_retry_a_batch(client, processes, s
 
 async def has_completed(group):
     return (await group.progress()).completed
+
+
+async def test_a_batch_cut_short_is_not_carried_on_with_other_inputs_and_a_cancel_ends_it(client):
+    async def cut_short():
+        yield "old"
+        await until(client.backlog)
+        raise OSError("The disk is gone.")
+
+    with pytest.raises(OSError, match="disk"):
+        await client.map("shout", cut_short(), id="job")
+    with pytest.raises(Conflict, match="other input"):
+        await client.map("shout", ["new"], id="job")
+    assert (await client.prune(0)).groups == 0
+    await client.group("job").cancel()
+    assert await outputs(client.group("job")) == {}
+
+
+async def test_a_frozen_workers_late_note_does_not_undo_a_retry(bus, client, serve):
+    await serve(shouter(broken := {"a"}))
+    group = await client.map("shout", ["a"])
+    ((_, failure),) = await take(group.results(), 1)
+    broken.clear()
+    await group.retry()
+    assert await outputs(group) == {0: "A"}
+    await bus.notes.put(Standing(failure.run_id, failure).note(group.id, 0))
+    assert (await outputs(group), await group.retry(), (await group.progress()).completed) == ({0: "A"}, 0, 1)

@@ -12,7 +12,7 @@ from pydantic import BaseModel
 from tests.apps.isolated import spin, spinner
 from tests.support.effects import effects
 from tests.support.waiting import the_dead_letter, until
-from trouper import Agent, Context, tool
+from trouper import Agent, Context, Model, tool
 from trouper.testing import ScriptedModel, call
 
 
@@ -42,10 +42,12 @@ class Point(BaseModel):
 
 async def test_a_call_runs_elsewhere_without_secrets_and_its_process_is_reused(monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "sk-secret")
+    monkeypatch.setenv("OTHER_KEY", "gsk-secret")
+    Model("openai:other", api_key=os.environ["OTHER_KEY"])
     monkeypatch.setenv("MY_SETTING", "kept")
 
     async def where(point: Point, ctx: Context) -> str:
-        names = sorted(os.environ.keys() & {"OPENAI_API_KEY", "NATS_URL", "MY_SETTING"})
+        names = [each for each in ("OPENAI_API_KEY", "OTHER_KEY", "NATS_URL", "MY_SETTING") if os.environ[each]]
         return f"{os.getpid()} {point.x} {ctx.user} {ctx.deps} {names}"
 
     (pid, rest), again = (await told(where, {"point": {"x": 1}})).split(" ", 1), await told(os.getpid)
@@ -81,6 +83,8 @@ async def test_it_dies_with_its_worker(client, processes):
 
 async def test_a_crash_spares_the_worker_and_follows_the_tools_policy(client, serve):
     def crash():
+        if os.fork() == 0:  # This one keeps the socket open.
+            signal.pause()
         os.kill(os.getpid(), signal.SIGKILL)
 
     assert "was killed by SIGKILL while this call ran, so its outcome is unknown" in await told(crash)

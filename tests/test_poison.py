@@ -13,7 +13,7 @@ from tests.apps.shop import Append, Log, Read
 from tests.support.effects import effects, release
 from tests.support.processes import APPS
 from tests.support.waiting import first, the_dead_letter, until
-from trouper import ActorError
+from trouper import ActorError, Worker
 
 
 @pytest.fixture
@@ -55,14 +55,27 @@ async def test_a_tool_that_always_kills_its_worker_is_singled_out_and_can_be_red
     assert await client.dead_letters() == []
 
 
-async def test_a_neighbour_whose_call_outlasts_every_crash_is_not_blamed(client, supervised):
-    neighbour = await client.submit("shop", "hold_again long")
-    await supervised()
-    await until(effects)
-    poison = await client.submit("shop", "implode")
-    assert "during a model call" in (await poison.result()).error
+async def test_neighbours_whose_calls_outlast_every_trial_are_not_blamed(client, supervised):
+    runs = [await client.submit("shop", text) for text in ("linger 4", "linger 4", "implode", "linger 4")]
+    await supervised(TROUPER_LEASE="0.1")
+    results = [await run.result() for run in runs]
+    assert [each.output for each in results] == ["lingered", "lingered", None, "lingered"]
+    assert "during a model call" in results[2].error
+
+
+async def test_other_work_goes_on_between_trials(hasty, client, serve):
+    from tests.apps.shop import shop
+
+    runs = [await client.submit("shop", f"hold_again {n}") for n in range(20)]
+    for losses in (1, 2):
+        async with Worker(shop, drain_timeout=0):
+            await until(lambda: len(effects()) == 20 * losses)  # noqa: B023
+    await serve(shop)
+    await until(lambda: len(effects()) > 40)
+    assert (await (await client.submit("shop", "Hi")).result()).status == "completed"
+    assert len(effects()) < 60
     release()
-    assert (await neighbour.result()).output == "held long"
+    assert {(await run.result()).status for run in runs} == {"completed"}
 
 
 async def test_a_model_that_keeps_calling_a_fatal_tool_is_stopped_too(client, supervised):

@@ -6,7 +6,7 @@ import pytest
 
 import trouper
 from tests.apps.shop import Append, Log, Read
-from tests.support.waiting import first, reaches, the_dead_letter, until
+from tests.support.waiting import first, logged, reaches, the_dead_letter, until
 from trouper import (
     Agent,
     Conflict,
@@ -212,3 +212,39 @@ async def test_retention_prunes_by_itself_and_keeps_a_limiters_journal_short(bus
 
     await until(is_pruned)
     assert (await (await client.submit("echo", "Hi")).result()).output == "Hi"
+
+
+async def test_a_run_whose_retry_is_queued_is_kept(client, plain, namespace):
+    async with Worker(Agent("broken", model=ScriptedModel(ModelError("No."))), echo()):
+        await client.submit("broken", "Hi")
+        letter = await the_dead_letter(client)
+        await plain.request(f"{namespace}.task.echo.ada@example", b"A session, as another program spells it")
+        await first(client.tap(since="1m"), "agent.run.after")
+    await client.retry_dead_letter(letter.id)
+    await plain.request(f"{namespace}.task.echo.ada@example", b"Its next task")
+    assert (await client.prune(0)).runs == 0
+
+
+async def test_pruning_frees_a_store_that_is_full_to_the_brim(start_broker, serve, caplog):
+    start_broker("jetstream { max_file_store: 4MB }")
+    gate = asyncio.Event()
+
+    async def large() -> str:
+        await gate.wait()
+        return "x" * 20_000
+
+    await serve(echo(), Agent("a", model=ScriptedModel(call("large"), "Done."), tools=[large]))
+    async with trouper.connect() as client:
+        for _ in range(35):
+            await (await client.submit("echo", "y" * 25_000)).result()
+        runs = [await client.submit("a", "Go") for _ in range(90)]
+        await first(runs[-1].stream(), "tool.call.before")
+        gate.set()
+        await logged(caplog, "waits for room")
+        assert (await client.prune(0)).runs >= 35
+
+        async def has_finished():
+            await client.prune(0)
+            return not await client.backlog()
+
+        await until(has_finished)

@@ -97,7 +97,7 @@ async def test_handlers_that_fail_on_each_others_failures_come_to_rest(client, s
 
     await until(is_at_rest)
     keys = [each.to.key for each in await client.dead_letters()]
-    assert sorted(key.split("-")[0] for key in keys) == ["@~echo"] * 4 + ["@~event"] * 4
+    assert sorted(key.split("-")[0] for key in keys) == ["@+echo"] * 4 + ["@+event"] * 4
 
 
 async def test_a_bad_subscription_is_refused():

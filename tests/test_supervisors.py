@@ -140,3 +140,14 @@ def test_the_budget_counts_only_recent_restarts():
 def test_a_bad_definition_is_refused(children, options, message):
     with pytest.raises(UsageError, match=message):
         Supervisor("boss", children, **options)
+
+
+async def test_a_corrected_input_reaches_children_that_had_completed_and_repeats_no_call(client, serve, crew):
+    steady, flaky = crew.member("steady"), crew.member("flaky", fails=1)
+    await serve(steady, Supervisor("boss", [steady, flaky], restarts=0))
+    run = await client.submit("boss", "wrong")
+    await first(run.stream(), "supervisor.child.after")
+    await serve(flaky)
+    await run.result()
+    output = (await (await run.retry("right")).result()).output
+    assert (output, crew.work) == ({"steady": "steady on right", "flaky": "flaky on right"}, {"steady": 1, "flaky": 1})

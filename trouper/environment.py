@@ -7,7 +7,8 @@ from dotenv import dotenv_values
 
 from trouper.errors import UsageError
 
-_SECRETS = ("NATS_", "OPENAI_API_KEY", "TROUPER_")
+_SECRET_NAMES = ("NATS_", "OPENAI_API_KEY")
+_secrets: set[str] = set()
 _MARKS = ("trouper.toml", "pyproject.toml", ".git", ".trouper")
 
 
@@ -32,6 +33,14 @@ def variables() -> dict[str, str]:
     return {name: value for source in (saved, os.environ) for name, value in source.items() if value}
 
 
+def keep_secret(*values: str | None) -> None:
+    """Whichever variable a key was read from, a tool's process is not to have it. A short one is a placeholder."""
+    _secrets.update(str(each).strip() for each in values if len(str(each or "")) >= 8)
+
+
 def without_secrets() -> dict[str, str]:
-    """The environment for a process that runs a tool: no way to reach the broker, and no provider's key."""
-    return {name: value for name, value in os.environ.items() if not name.startswith(_SECRETS)}
+    """For a tool's process. Secrets are blank and not missing, since it imports the app, which may look them up."""
+    return {
+        name: "" if name.startswith(_SECRET_NAMES) or value.strip() in _secrets else value
+        for name, value in os.environ.items()
+    }

@@ -1,5 +1,6 @@
 """Errors, sorted by what the caller should do next."""
 
+import signal
 import traceback
 
 
@@ -54,6 +55,12 @@ class ModelError(TrouperError):
         self.status = status
         self.transient = transient
         self.retry_after = retry_after
+
+
+def how_it_ended(exit_code: int) -> str:
+    if exit_code >= 0:
+        return f"exited with code {exit_code}"
+    return f"was killed by {next((each.name for each in signal.Signals if each == -exit_code), f'signal {-exit_code}')}"
 
 
 def trace(error: BaseException) -> str:

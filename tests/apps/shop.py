@@ -47,6 +47,12 @@ async def hold(item: str, ctx: Context) -> str:
     return f"held {item}"
 
 
+@tool(idempotent=True)
+async def linger(item: str) -> str:
+    await asyncio.sleep(float(item))
+    return "lingered"
+
+
 @tool
 async def block(item: str) -> str:
     note(f"block {item}")
@@ -82,6 +88,7 @@ tools = [
     charge,
     fetch,
     block,
+    linger,
     explode,
     tool(explode, name="explode_once", idempotent=False),
     tool(hold),

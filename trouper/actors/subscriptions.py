@@ -31,7 +31,8 @@ from trouper.loops import cancel, in_thread, is_being_cancelled
 from trouper.values import accepts
 
 log = logging.getLogger("trouper")
-_EVENT, _ECHO = "@~event-", "@~echo-"  # How the keys begin. An echo is the event of another event's dead letter.
+# How the keys begin, as no encoded id can. An echo is the event of another event's dead letter.
+_EVENT, _ECHO = "@+event-", "@+echo-"
 
 
 class Subscription:
@@ -70,7 +71,7 @@ class Subscription:
     def check(self) -> None:
         if not any(fnmatchcase(each, self.glob) for each in fact_types()):
             raise UsageError(
-                f"No type of event matches {self.glob!r}, so {self.name!r} would never be called. "
+                f"No type of stored event matches {self.glob!r}, so {self.name!r} would never be called. "
                 "Try a glob such as 'tool.call.*' or '*.error'."
             )
 

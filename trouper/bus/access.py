@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple, NoReturn
 from urllib.parse import unquote, urlsplit
 
+from trouper.environment import keep_secret
 from trouper.errors import UsageError
 
 _DEFAULT_PORT = 4222
@@ -59,6 +60,7 @@ class Access:
 
     def __post_init__(self) -> None:
         self.servers()
+        keep_secret(self.token, self.password, self.url if "@" in self.url else None)
         if self.key and not self.cert:
             raise UsageError("NATS_KEY is set without NATS_CERT. Set that to the client certificate's file.")
 

@@ -21,6 +21,10 @@ def spelled(lane: str, key: str) -> str:
     return f"{lane} {key}"
 
 
+def is_spelled(lane: str) -> bool:
+    return " " in lane
+
+
 def lone(seq: int) -> str:
     """The lane of one task whose subject is shared by many actors, or cannot be read by."""
     return f"{_LONE}{seq}"

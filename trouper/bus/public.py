@@ -11,6 +11,8 @@ from trouper.bus.streams import Stored
 from trouper.bus.subjects import Subjects
 from trouper.errors import UsageError
 
+INTERNAL_FIELDS = frozenset({"parent", "group", "retry_of"})  # They name other people's runs.
+
 
 class Opened(NamedTuple):
     """Mail, or as much of it as could be made out, with what is wrong."""
@@ -42,6 +44,8 @@ def parse_task(stored: Stored, subjects: Subjects) -> Opened:
         fault = f"`reply_to` must be a plain subject of your own, without wildcards, not {reply_to!r:.80}."
         return Opened(mail, fault)
     mail = mail._replace(body=body, reply_to=reply_to)
+    if internal := body.keys() & INTERNAL_FIELDS:
+        return Opened(mail, f"Only Trouper may set `{min(internal)}` in a task.")
     if id is None:
         return Opened(mail)
     id = str(id) if type(id) is int else id

@@ -54,7 +54,8 @@ class Subjects:
         return f"{self.namespace}.task.{name}"
 
     def lane(self, lane: str, to: Address) -> str:
-        return f"{self.namespace}.{'' if lane in TASK_LANES else 'mail.'}{lane}.{to.name}.{to.key}"
+        lane, _, spelling = lane.partition(" ")
+        return f"{self.namespace}.{'' if lane in TASK_LANES else 'mail.'}{lane}.{to.name}.{spelling or to.key}"
 
     def parts(self, subject: str) -> tuple[str, str, str]:
         """The lane, the name and the key in a subject of mail, or of a journal. A task may have no key."""

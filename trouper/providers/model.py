@@ -60,6 +60,7 @@ class Model(LanguageModel):
         self._base_url = base_url
         self._api_key = api_key
         self._headers = dict(headers or {})
+        environment.keep_secret(api_key)
         self._timeout = {"timeout": httpx.Timeout(timeout, connect=min(timeout, 10)).as_dict()}
         self._options = {"temperature": temperature, "max_tokens": max_tokens}
         self._extra_body = dict(extra_body or {})
@@ -90,6 +91,7 @@ class Model(LanguageModel):
         headers.update(self._headers)
         given = (key, url.password, *self._headers.values(), *url.params.values())
         secrets = [word for each in given for word in each.split() if len(word) >= _SHORTEST_SECRET]
+        environment.keep_secret(*secrets)
         return _Endpoint(
             url.copy_with(path=url.path.rstrip("/") + openai_chat.PATH), headers, secrets, http.proxy_for(url)
         )

@@ -32,7 +32,7 @@ def read(path: Path, shown_as: str) -> Iterator[Item]:
             raise UsageError("Save it as .jsonl, with one JSON value on each line, or as .csv.")
         with path.open(encoding="utf-8-sig", newline="") as file:
             lines = counted(file)
-            for item in _rows(lines) if suffix in (".csv", ".tsv") else _lines(lines, suffix):
+            for item in _rows(lines, suffix) if suffix in (".csv", ".tsv") else _lines(lines, suffix):
                 Task.of(item.input, **item.details)
                 yield item
     except UnicodeError:
@@ -55,10 +55,10 @@ def _lines(lines: Iterable[str], suffix: str) -> Iterator[Item]:
             yield Item(line)
 
 
-def _rows(lines: Iterator[str]) -> Iterator[Item]:
+def _rows(lines: Iterator[str], suffix: str) -> Iterator[Item]:
     csv.field_size_limit(MAX_PAYLOAD)
     first = next(filter(str.strip, lines), "")
-    separator = max(",;\t", key=first.count)
+    separator = max("\t,;" if suffix == ".tsv" else ",;\t", key=first.count)
     rows = csv.reader(chain([] if first.startswith("sep=") else [first], lines), delimiter=separator, strict=True)
     filled = filter(any, ([cell.replace("\r\n", "\n").strip() for cell in row] for row in rows))
     names = [name.lower() if name.lower() in ("input", "session", *_OPTIONS) else name for name in next(filled, [])]

@@ -13,11 +13,12 @@ from trouper.actors.runs.task import CANCEL, Task, order
 from trouper.bus.address import Address, check_name, new_id
 from trouper.bus.bus import Bus
 from trouper.bus.mail import Note
+from trouper.bus.notes import Noted
 from trouper.errors import Conflict, NotFound, TrouperError, UsageError
 from trouper.loops import each_of, streamed
 from trouper.runtime.patience import patience
 from trouper.runtime.run import Run
-from trouper.runtime.submitting import Details, Submission, TimedDetails, check_options, with_times
+from trouper.runtime.submitting import Details, Submission, Submitter, TimedDetails, check_options, with_times
 from trouper.values import digest
 
 Inputs: TypeAlias = Iterable[object] | AsyncIterable[object]
@@ -63,13 +64,10 @@ def header_topic(id: str) -> str:
     return f"group.{id}"
 
 
-def _submission(agent: str, group: str, number: int, task: Task) -> Submission:
-    id = f"{group}~{number}"
-    return Submission(Address.solo(agent, id), id, _run_id(agent, group, number), task, task.fingerprint)
-
-
-def _run_id(agent: str, group: str, number: int) -> str:
-    return f"{agent}:{group}~{number}"
+def _place(agent: str, group: str, number: int) -> tuple[Address, str, str]:
+    """A task's address, id and run id."""
+    address = Address.solo(agent, id := f"{group}~{number}")
+    return address, id, address.run_id(id)
 
 
 class Group:
@@ -86,15 +84,21 @@ class Group:
         raise NotFound(f"There is no group {self.id}. `trouper groups list` shows them.")
 
     async def _standings(self, *, follow: bool = False) -> AsyncGenerator[tuple[int, Standing]]:
-        async with aclosing(self._bus.notes.read(Standing, standing_topic(self.id, "*"), follow=follow)) as notes:
+        """A number comes again for a later attempt, and never for an earlier one."""
+        retried: dict[int, int] = {}
+        async with aclosing(self._bus.notes.read(Standing, standing_topic(self.id), follow=follow)) as notes:
             async for noted in notes:
-                yield int(noted.topic.rpartition(".")[2]), noted.value
+                number, attempt = map(int, noted.topic.split(".")[2:])
+                if attempt >= retried.get(number, 1):
+                    retried.update({number: attempt} if attempt > 1 else {})
+                    yield number, noted.value
 
     async def progress(self) -> GroupInfo:
         async with patience(self._bus):
             statuses = {n: each.result.status if each.result else "" async for n, each in self._standings()}
             agent, created, sent, _, is_whole = await self._header()
-        counts, total = Counter(statuses.values()), max(sent, len(statuses))
+        counts = Counter(status for number, status in statuses.items() if number < sent or not is_whole)
+        total = max(sent, counts.total())
         return GroupInfo(
             self.id, agent, created, total, counts["completed"], counts["failed"], counts["cancelled"], is_whole
         )
@@ -107,7 +111,7 @@ class Group:
             while told < header.sent or told < (header := await self._beyond(header, told)).sent:
                 number, (_, result) = await anext(standings)
                 is_told += bytes(max(number + 1 - len(is_told), 0))
-                if result and not is_told[number]:
+                if result and not is_told[number] and (number < header.sent or not header.is_whole):
                     is_told[number], told = True, told + 1
                     yield number, result
 
@@ -124,25 +128,39 @@ class Group:
         return header
 
     async def cancel(self) -> int:
-        """Ask every run that has not ended to stop, and say how many that is."""
+        """Ask every run that has not ended to stop, and say how many that is. A group that was cut short ends here."""
         async with patience(self._bus):
             header = await self._header()
             # A sender that has not finished may be ahead of its count.
             attempts = {n: None if each.result else each.run_id async for n, each in self._standings()}
             numbers = range(header.sent + (0 if header.is_whole else _CHECKPOINT))
-            runs = (attempts.get(n, _run_id(header.agent, self.id, n)) for n in numbers)
+            runs = (attempts.get(n, _place(header.agent, self.id, n)[2]) for n in numbers)
             await each_of(filter(None, runs), lambda run: self._bus.mailboxes.post(order(CANCEL, run)))
+            if not header.is_whole:
+                await self._bus.notes.put(Note(header_topic(self.id), header._replace(is_whole=True)))
         return sum(attempts.get(n, "") is not None for n in range(header.sent))
 
     async def retry(self) -> int:
         """Make the next attempt at each run that has failed, and say how many that is."""
         async with patience(self._bus):
             await self._header()
-            failed = [
-                each.run_id async for _, each in self._standings() if each.result and each.result.status == "failed"
-            ]
+            latest = {
+                n: each.run_id if each.result and each.result.status == "failed" else None
+                async for n, each in self._standings()
+            }
+            failed = [*filter(None, latest.values())]
             await each_of(failed, lambda id: Run(self._bus, id).retry())
         return len(failed)
+
+
+async def expired(bus: Bus, cutoff: float) -> AsyncIterator[tuple[Noted[Header], list[int]]]:
+    """The groups that had ended by then, each with the sequences of its results' notes."""
+    for header in [each async for each in bus.notes.read(Header, header_topic("*")) if each.time < cutoff]:
+        group = Group(bus, header.topic.partition(".")[2])
+        if header.value.is_whole and not (await group.progress()).pending:
+            times = {each.seq: each.time async for each in bus.notes.read(Standing, standing_topic(group.id))}
+            if max(times.values(), default=0) < cutoff:
+                yield header, list(times)
 
 
 def _labels(*options: Mapping[str, Any]) -> dict[str, Any]:
@@ -162,9 +180,9 @@ async def submit(bus: Bus, agent: str, inputs: Inputs, id: str | None, options: 
         bus, Group(bus, new_id() if id is None else id), agent, with_times(**{"priority": "low", **options})
     )
     try:
-        await sender.send(streamed(inputs))
+        await sender.send(streamed(inputs), is_new=id is None)
     except TrouperError as error:
-        if sender.has_sent:
+        if sender.has_sent and not isinstance(error, Conflict):
             error.args = (
                 f"{error} The tasks before it are kept: submit the same inputs again with id={sender.group.id!r}.",
             )
@@ -181,7 +199,7 @@ class _Sender:
         self._options = options
         self._count, self._digest = 0, ""
 
-    async def send(self, inputs: AsyncIterator[object]) -> None:
+    async def send(self, inputs: AsyncIterator[object], *, is_new: bool) -> None:
         topic = header_topic(self.group.id)
         async with patience(self._bus):
             noted = await self._bus.notes.get(Header, topic)
@@ -190,11 +208,14 @@ class _Sender:
             pass
         if (header.agent, header.digest) != (self._agent, self._digest):
             raise Conflict(f"The group {self.group.id} exists, with other inputs. Submit these under a new id.")
+        # An earlier sender may have got further than it said, with other inputs, so the first tasks are looked up.
+        post = self._post if is_new else self._look_and_post
         while True:
             async with patience(self._bus):
                 await self._bus.room.check()
                 await self._bus.notes.put(Note(topic, header._replace(is_whole=False)))
-            await each_of(self._next(inputs, _CHECKPOINT), self._post)
+            await each_of(self._next(inputs, _CHECKPOINT), post)
+            post = self._post
             is_whole = self._count - header.sent < _CHECKPOINT
             header = header._replace(sent=self._count, digest=self._digest, is_whole=is_whole)
             if is_whole:
@@ -214,9 +235,13 @@ class _Sender:
                 )
             except UsageError as error:
                 raise type(error)(f"Input {number}: {error}") from None
-            submission = _submission(self._agent, self.group.id, number, task)
+            submission = Submission(*_place(self._agent, self.group.id, number), task, task.fingerprint)
             self._count, self._digest = number + 1, digest(f"{self._digest}{submission.fingerprint}")
             yield submission
+
+    async def _look_and_post(self, submission: Submission) -> None:
+        await Submitter(self._bus).submit(submission)
+        self.has_sent = True
 
     async def _post(self, submission: Submission) -> None:
         async with patience(self._bus):

@@ -15,7 +15,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
 from trouper.actors.supervisor.restarts import Policy
-from trouper.errors import TrouperError
+from trouper.errors import TrouperError, how_it_ended
 from trouper.loops import cancel, within
 
 log = logging.getLogger("trouper")
@@ -83,8 +83,7 @@ class Processes:
                 await self._stop(process)
                 await cancel([listening])
                 self._ready.discard(process.pid)
-        how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
-        return f"Process {process.pid} {how}"
+        return f"Process {process.pid} {how_it_ended(code)}"
 
     async def _listen(self, channel: socket.socket, process: asyncio.subprocess.Process) -> None:
         loop, patience = asyncio.get_running_loop(), None  # An app may take any time to import.

@@ -5,8 +5,9 @@ import logging
 import time
 from collections import Counter
 from collections.abc import AsyncIterator
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from dataclasses import dataclass, field
+from functools import partial
 
 from cachetools import LRUCache
 
@@ -15,18 +16,17 @@ from trouper.actors.kernel import dead
 from trouper.actors.kernel.dead import DeadLetter, MailRefused
 from trouper.actors.kernel.parking import all_parked
 from trouper.actors.runs.facts import ENDINGS
-from trouper.actors.runs.result import Standing, standing_topic
 from trouper.actors.subscriptions import is_delivery
 from trouper.actors.tools.toolset import Answered, Asked
 from trouper.bus.address import SYSTEM, Address
 from trouper.bus.bus import Bus
 from trouper.bus.journal import TOMBSTONE, Committed, Entry, Fenced
-from trouper.bus.lanes import TASK_LANES
+from trouper.bus.lanes import TASK_LANES, is_spelled
 from trouper.bus.mail import Note
 from trouper.bus.orphans import sweep
-from trouper.errors import Unreadable, explain
+from trouper.errors import StoreFull, Unreadable, explain
 from trouper.loops import each_of
-from trouper.runtime.groups import Header, header_topic
+from trouper.runtime.groups import Header, expired, header_topic
 from trouper.values import digest
 
 log = logging.getLogger("trouper")
@@ -49,14 +49,15 @@ class _Contents:
 
     def __init__(self) -> None:
         self.pruned_before: set[str] = set()
-        self.blobs: list[str] = []
+        self.blobs: list[str | None] = []
         self.seqs: list[int] = []
         self.size = 0
         self._begin()
 
     def _begin(self) -> None:
+        self.last_ending = 0  # The place of its entry.
         self.runs: set[str] = set()
-        self.ended: dict[str, bool] = {}  # And whether the task has come.
+        self.ended: dict[str, bool] = {}  # And whether that is all: its task has come, and will not be retried.
         self.keepers: set[Address] = set()  # Actors whose runs refer to this one.
         self.topics: set[str] = set()  # Notes that do.
         self.types = Counter[str]()
@@ -64,7 +65,7 @@ class _Contents:
     def add(self, committed: Committed) -> None:
         self.size += committed.size
         self.seqs.append(committed.seq)
-        self.blobs += filter(None, [committed.blob])
+        self.blobs.append(committed.blob)
         if committed.entry.is_tombstone and committed.entry.snapshot:
             self.pruned_before.update(committed.entry.snapshot["runs"])
             self._begin()  # What comes before it is left from a prune that was cut short.
@@ -72,11 +73,13 @@ class _Contents:
             self.types[type] += 1
             if run_id and type.startswith("agent.run."):
                 self.runs.add(run_id)
-                if type in ENDINGS or run_id in self.ended:
-                    self.ended[run_id] = bool(data.get("fingerprint"))
+                if type in ENDINGS:
+                    self.last_ending = len(self.seqs) - 1
+                    self.ended[run_id] = data.get("status") == "completed"
                 self.keepers.update(map(Address.of_run, filter(None, [data.get("parent")])))
                 self.topics.update(header_topic(group) for group, _ in filter(None, [data.get("group")]))
             elif type == Answered.type:
+                self.last_ending = len(self.seqs) - 1
                 self.keepers.add(Address(*data["caller"]))
             elif type == MailRefused.type:
                 self.topics.add(dead.topic(data["dead_letter"]))
@@ -113,20 +116,13 @@ class _Pruner:
                 pass
 
     async def _prune_groups(self) -> None:
-        notes = self._bus.notes
-        for header in [each async for each in notes.read(Header, header_topic("*")) if each.time < self._cutoff]:
-            topic = standing_topic(header.topic.partition(".")[2], "*")
-            seqs = {
-                each.topic: each.seq if each.value.result and each.time < self._cutoff else 0
-                async for each in notes.read(Standing, topic)
-            }
-            if len(seqs) >= header.value.sent and all(seqs.values()):
-                self.pruned.groups += 1
-                if self._dry_run:
-                    self._spared.add(header.topic)
-                else:
-                    await notes.drop(header.seq)
-                    await each_of(seqs.values(), notes.drop, _AT_ONCE)
+        async for header, results in expired(self._bus, self._cutoff):
+            self.pruned.groups += 1
+            if self._dry_run:
+                self._spared.add(header.topic)
+            else:
+                await self._bus.notes.drop(header.seq)
+                await each_of(results, self._bus.notes.drop, _AT_ONCE)
 
     async def _old_actors(self) -> AsyncIterator[Address]:
         """Each that has an old entry. On the way, system actors lose the old entries that a snapshot stands in for."""
@@ -206,7 +202,7 @@ class _Pruner:
         return first is None or (first.entry.is_tombstone and first.seq > seq)
 
     async def _has_tasks(self, head: Committed) -> bool:
-        for lane in TASK_LANES:
+        for lane in (*TASK_LANES, *filter(is_spelled, head.entry.cursors)):
             async with aclosing(
                 self._bus.mailboxes.waiting(head.address, lane, head.entry.cursors.get(lane, 0))
             ) as tasks:
@@ -220,14 +216,25 @@ class _Pruner:
         tombstone = Entry(
             TOMBSTONE, head.stored_at, False, None, head.entry.cursors, [], None, None, head.seq, {"runs": ids}
         )
+        append = partial(self._bus.journal.append, address, tombstone, head.seq, patient=False)
         try:
-            await self._bus.journal.append(address, tombstone, head.seq, patient=False)
+            try:
+                await append()
+            except StoreFull:  # The one exception: what came before the last ending makes room for it.
+                await self._delete(contents, slice(contents.last_ending))
+                await append()
         except Fenced:
             return False
-        await self._bus.journal.forget(contents.seqs)
-        for blob in contents.blobs:
-            await self._bus.blobs.delete(blob)
+        except StoreFull:
+            self._has_deferred = True
+            return False
+        await self._delete(contents, slice(None))
         return True
+
+    async def _delete(self, contents: _Contents, entries: slice) -> None:
+        await self._bus.journal.forget(contents.seqs[entries])
+        for blob in filter(None, contents.blobs[entries]):
+            await self._bus.blobs.delete(blob)
 
 
 async def prune(bus: Bus, older_than: float, *, dry_run: bool = False) -> Pruned:
@@ -241,11 +248,18 @@ async def keep_pruning(bus: Bus, retention: float, problems: dict[str, str]) -> 
     period = min(max(retention / 4, 1), _LONGEST_REST)
     while True:
         try:
-            last = await bus.notes.get(float, "pruned")
-            is_due = last is None or abs(time.time() - last.value) >= period
-            if is_due and await bus.notes.replace(Note("pruned", time.time()), last.seq if last else 0):
+            if await _is_our_turn(bus, period):
                 await prune(bus, retention)
             problems.pop("retention", None)
         except Exception as error:  # noqa: BLE001 - `trouper ps` shows it, and the next period tries again.
             log.error("%s", problems.setdefault("retention", f"Pruning failed. {explain(error)}"))
         await asyncio.sleep(period / 2)
+
+
+async def _is_our_turn(bus: Bus, period: float) -> bool:
+    last = await bus.notes.get(float, "pruned")
+    if last and abs(time.time() - last.value) < period:
+        return False
+    with suppress(StoreFull):
+        return await bus.notes.replace(Note("pruned", time.time()), last.seq if last else 0)
+    return True

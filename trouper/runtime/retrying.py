@@ -9,12 +9,13 @@ from pydantic_core import from_json
 from trouper.actors.custom.actor import MESSAGE
 from trouper.actors.kernel import dead
 from trouper.actors.kernel.dead import DeadLetter
-from trouper.actors.runs.result import Standing, standing_topic
+from trouper.actors.runs.result import Standing
 from trouper.actors.runs.task import Task, retry_id
 from trouper.bus.address import Address, check_name
 from trouper.bus.bus import Bus
 from trouper.bus.lanes import TASK, WORK
 from trouper.bus.mail import Letter, Mail
+from trouper.bus.public import INTERNAL_FIELDS
 from trouper.errors import Conflict, NotFound, UsageError, explain
 from trouper.runtime.patience import patience
 from trouper.runtime.run import Run
@@ -54,9 +55,10 @@ async def retry_run(bus: Bus, run: Run, input: object) -> Run:
             raise Conflict(f"The task of {run.id} is still in the queue, or its dead letter was dropped.")
         task = _next_task(fields, input, run.id)
         attempt = await _submit(bus, run.address, retry_id(run.id), task)
-        standing = await bus.notes.get(Standing, standing_topic(*task.group)) if task.group else None
-        if task.group and standing and standing.value.run_id == run.id:  # Else the attempt has ended already.
-            await bus.notes.replace(Standing(attempt.id, None).note(*task.group), standing.seq)
+        if task.group:
+            await bus.notes.replace(Standing(attempt.id, None).note(*task.group), 0)  # Unless it has ended already.
+            if old := await bus.notes.get(Standing, Standing(run.id, None).topic(*task.group)):
+                await bus.notes.drop(old.seq)
         await drop(bus, dead.letter_id(run.id))
     return attempt
 
@@ -70,7 +72,8 @@ async def retry_letter(bus: Bus, letter: DeadLetter, input: object) -> Run | Non
     async with patience(bus):
         if letter.kind == TASK:
             to = letter.to if letter.to.session else Address.solo(letter.to.name, id)
-            attempt = await _submit(bus, to, id, _next_task(fields, input, letter.id))
+            own = {name: value for name, value in fields.items() if name not in INTERNAL_FIELDS}
+            attempt = await _submit(bus, to, id, _next_task(own, input, letter.id))
         else:
             # The first id stays, so that the handler is given the same idempotency key.
             body = {"retry_of": letter.mail_id} | fields | {"failures": 0}

@@ -107,6 +107,7 @@ class _Script:
         self._lookouts: dict[Address, asyncio.Task[None]] = {}
         self._toolset_visits: set[asyncio.Task[None]] = set()
         self._missed: set[str] = set()
+        self._is_paused = False
         is_new = submission.is_new and submission.address.session is None
         self._visit = Visit(host, _InScript(agent), submission.address, deps, self, is_new=is_new)
 
@@ -159,6 +160,10 @@ class _Script:
 
     def _waiting(self, session: Session) -> RunWaiting | None:
         turn = session.state.turn
+        if turn and turn.id != self._run_id and turn.id in session.state.paused and not turn.asking:
+            advice = f"Run `trouper runs resume {turn.id}` (or cancel), then run this again."
+            paused = RunWaiting(f"The session waits for the run {turn.id}, which is paused. {advice}", turn.id)
+            return None if turn.calls_in(Phase.RUNNING) else paused
         if not (turn and turn.calls and turn.questions()) or turn.calls_in(Phase.RUNNING) or turn.calls_in(Phase.DUE):
             return None
         asked = turn.questions()[0]
@@ -172,6 +177,9 @@ class _Script:
 
     def watch(self, session: Session) -> None:
         self._outcome = session.state.results.get(self._run_id) or self._waiting(session) or self._outcome
+        if (is_paused := self._run_id in session.state.paused) and not self._is_paused:
+            log.warning("The run is paused until `trouper runs resume %s`.", self._run_id)
+        self._is_paused = is_paused
         awaited = session.state.turn.executors() if session.state.turn else []
         for address in self._lookouts.keys() - awaited:
             self._lookouts.pop(address).cancel()

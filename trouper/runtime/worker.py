@@ -18,7 +18,7 @@ from trouper.actors.custom.behavior import ActorKind
 from trouper.actors.kernel.behavior import Kind
 from trouper.actors.kernel.host import Host
 from trouper.actors.kernel.intake import Intake, Pump
-from trouper.actors.runs.limiter import LIMITERS
+from trouper.actors.runs.limiter import LIMITERS, Line
 from trouper.actors.schedules import SCHEDULES
 from trouper.actors.subscriptions import Subscriber, Subscription
 from trouper.actors.supervisor.spec import Supervisor
@@ -108,7 +108,9 @@ class Worker:
             self._subscribers = [Subscriber(host, each) for each in subscriptions]
             pumps: list[Pump] = [*self._subscribers]
             for kind in (*self.kinds.values(), LIMITERS, SCHEDULES):
-                pumps += [Intake(host, kind, queue) for queue in bus.tickets.queues(kind.name, settings.lease)]
+                is_limited = isinstance(kind, AgentSpec) and kind.limits.concurrency
+                gate = Line(bus.journal, kind.name).has_room if is_limited else None
+                pumps += [Intake(host, kind, queue, gate) for queue in bus.tickets.queues(kind.name, settings.lease)]
             await bus.roster.enrol(partial(self._describe, host))
             for pump in pumps:
                 await pump.prepare()

@@ -14,9 +14,8 @@ class ModelCalled(RunFact, frozen=True):
 
 
 class ModelSaid(RunFact, frozen=True):
-    """Announced, and never stored."""
-
     type = "llm.call.delta"
+    is_stored = False
     text: str
     offset: int
 

@@ -73,7 +73,7 @@ class Session(Runner[Turn]):
 
     def _proceed(self, turn: Turn, now: float) -> Decisions:
         if misfit := self._misfit(turn):
-            yield _parked(turn, misfit, now)
+            yield _parked(turn, misfit, turn.parked.since if turn.parked else now, now)
         elif turn.calls:
             yield from self._calls.start_due(turn)
         elif turn.asking or now < turn.retry_at:
@@ -122,9 +122,10 @@ class Session(Runner[Turn]):
         yield facts.ModelFailed(run_id=turn.id, error=explain(error), retry_at=None if pause is None else now + pause)
         if pause is not None:
             return
-        left = (turn.parked.since if turn.parked else now) + self._limits.outage - now
+        since = turn.parked.since if turn.parked and turn.failures > self._agent.model.retries + 1 else now
+        left = since + self._limits.outage - now
         if error.transient and left > (told := error.retry_after or 0):
-            yield _parked(turn, explain(error), now, at_least=told, at_most=left)
+            yield _parked(turn, explain(error), since, now, at_least=told, at_most=left)
         else:
             yield from self._end(
                 turn.id, "failed", error=explain(error), attempts=turn.failures, traceback=trace(error)
@@ -169,9 +170,10 @@ def _culprit(turn: Turn) -> str | None:
     return next((name for name, count in turn.crashes.items() if count >= POISON), None) if turn.crashes else None
 
 
-def _parked(turn: Turn, reason: str, now: float, at_least: float = 0, at_most: float = _LONGEST_PARK) -> RunParked:
+def _parked(
+    turn: Turn, reason: str, since: float, now: float, at_least: float = 0, at_most: float = _LONGEST_PARK
+) -> RunParked:
     """Each wait is as long as the trouble has lasted, so they double. Jitter keeps a queue from waking at once."""
-    since = turn.parked.since if turn.parked else now
     pause = min(max(now - since, _SHORTEST_PARK), _LONGEST_PARK) * random.uniform(0.75, 1)
     return RunParked(run_id=turn.id, reason=reason, since=since, until=now + max(min(pause, at_most), at_least))
 

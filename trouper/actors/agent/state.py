@@ -98,8 +98,9 @@ class SessionState(state.RunsState[Turn]):
         self.messages = [each for each in self.messages if id(each) not in moved]
         done = [each for each in earlier.said[1:] if not isinstance(each, AssistantMessage) or each.tool_calls]
         unfinished = [each for each in earlier.last_calls.values() if each.is_unfinished]
-        turn.final = earlier.final
-        if unfinished and earlier.start.input == turn.start.input:
+        is_same = earlier.start.input == turn.start.input
+        turn.final = earlier.final if is_same else None
+        if unfinished and is_same:
             turn.calls, done = earlier.last_calls, done[: -len(earlier.last_calls)]
             for call in unfinished:
                 call.phase, call.answer, call.is_unfinished = Phase.DUE, None, False

@@ -59,7 +59,7 @@ class Activation:
                     )
             finally:
                 self.owning = self.is_busy = False
-                self.host.quarantine.forget(self)
+                self.host.quarantine.look(self)
                 await self._effects.abandon()
 
     async def _contend(self) -> Committed | None:
@@ -152,7 +152,7 @@ class Activation:
         for order in draft.orders:  # From here on, a crash leaves these effects in doubt.
             self._effects.carry_out(order)
         self.is_busy = bool(self._effects)
-        self.host.quarantine.look()
+        self.host.quarantine.look(self)
         if entry and entry.outbox:
             await mailboxes.send(self.address, entry.outbox, ledger.head.seq)  # The next owner sends it again.
         await self._settle(ledger, draft)  # Last, so that the anchor outlives all of the above.

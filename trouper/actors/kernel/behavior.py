@@ -19,11 +19,12 @@ class Fact(BaseModel, frozen=True):
     """A typed event. A subclass sets `type`, and its fields hold JSON's types only."""
 
     type: ClassVar[str]
+    is_stored: ClassVar = True
     run_id: str | None = Field(default=None, exclude=True)
 
     @classmethod
     def __pydantic_init_subclass__(cls, **_: Any) -> None:
-        if "type" in vars(cls):
+        if "type" in vars(cls) and cls.is_stored:
             _FACTS[cls.type] = cls
 
     def record(self) -> Record:

@@ -4,11 +4,12 @@ import asyncio
 import logging
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 from trouper.actors.kernel.behavior import Kind
 from trouper.actors.kernel.host import Host
-from trouper.bus.lanes import CONTROL, TASK, TIMER, family
+from trouper.bus.lanes import CONTROL, TASK, TIMER, Priority, family, priority_of
 from trouper.bus.mail import Delayed, Letter, Position
 from trouper.bus.pull import MAX_BATCH, PullBroken, Pulled, Puller
 from trouper.bus.tickets import Queue, Ticket
@@ -16,6 +17,7 @@ from trouper.errors import TrouperError, explain
 from trouper.values import adapter
 
 log = logging.getLogger("trouper")
+Gate = Callable[[Priority], Awaitable[bool]]  # Whether new tasks may leave the broker.
 
 
 class Pump(ABC):
@@ -49,10 +51,11 @@ class Pump(ABC):
 
 
 class Intake(Pump):
-    def __init__(self, host: Host, kind: Kind, queue: Queue) -> None:
+    def __init__(self, host: Host, kind: Kind, queue: Queue, gate: Gate | None = None) -> None:
         super().__init__(host, kind.name)
         self._kind = kind
         self._queue = queue
+        self._gate = gate
 
     async def prepare(self) -> None:
         await self._bus.tickets.create(self._queue)
@@ -103,7 +106,7 @@ class Intake(Pump):
         elif "store" not in self._host.problems:
             self._host.problems["store"] = problem = "The store is nearly full, so no new task is started."
             log.error("%s Run `trouper prune`, or raise the broker's limit.", problem)
-        return may_start
+        return may_start and (self._gate is None or await self._gate(priority_of(self._queue.lane)))
 
     async def _has_begun(self, pulled: Pulled) -> bool:
         address, lane = self._bus.mailboxes.route(pulled.stored)

@@ -1,19 +1,25 @@
 """Concurrency across the fleet: one actor for each limited agent hands out permits, and runs wait for them."""
 
+import asyncio
+import time
 from collections import OrderedDict
 from collections.abc import Generator
 from itertools import chain
 from typing import Any
 
 from trouper.actors.kernel.behavior import Behavior, Decision, Decisions, Fact, SystemKind
+from trouper.actors.kernel.ledger import Ledger
 from trouper.actors.kernel.slots import Rota
 from trouper.actors.runs import facts
 from trouper.actors.runs.state import RunsState
 from trouper.bus.address import SYSTEM, Address
+from trouper.bus.journal import Journal
 from trouper.bus.lanes import CONTROL, PRIORITIES, WORK, Priority, ranked
 from trouper.bus.mail import Letter, Mail
 
 GRANT, _ASK, _RETURN = "permit.grant", "permit.ask", "permit.return"
+LONGEST_LINE = 1000
+_FRESH = 0.25
 
 
 class Permits:
@@ -72,26 +78,26 @@ class Limiter(Behavior):
     def __init__(self, address: Address) -> None:
         self._limit = 0
         self._held: set[str] = set()
-        self._lines: dict[Priority, OrderedDict[str, None]] = {each: OrderedDict() for each in PRIORITIES}
+        self.lines: dict[Priority, OrderedDict[str, None]] = {each: OrderedDict() for each in PRIORITIES}
         self._rota = Rota()
 
     def _waiting(self) -> list[Priority]:
-        return [priority for priority, line in self._lines.items() if line]
+        return [priority for priority, line in self.lines.items() if line]
 
     def apply(self, fact: Fact) -> None:
         if isinstance(fact, Queued):
-            self._limit, self._lines[fact.priority][fact.permit] = fact.limit, None
+            self._limit, self.lines[fact.priority][fact.permit] = fact.limit, None
         elif isinstance(fact, Granted):
             self._rota.note(fact.priority, self._waiting())
-            del self._lines[fact.priority][fact.permit]
+            del self.lines[fact.priority][fact.permit]
             self._held.add(fact.permit)
         elif isinstance(fact, Freed):
             self._held.discard(fact.permit)
-            for line in self._lines.values():
+            for line in self.lines.values():
                 line.pop(fact.permit, None)
 
     def receive(self, mail: Mail, now: float) -> Decisions:
-        is_known = any(mail.id in each for each in chain([self._held], self._lines.values()))
+        is_known = any(mail.id in each for each in chain([self._held], self.lines.values()))
         if mail.kind == _ASK and not is_known:
             yield Queued(permit=mail.id, **mail.body)
         elif mail.kind == _RETURN and is_known:
@@ -100,7 +106,7 @@ class Limiter(Behavior):
     def advance(self, now: float) -> Decisions:
         if len(self._held) < self._limit and (waiting := self._waiting()):
             priority = self._rota.next(waiting)
-            permit = next(iter(self._lines[priority]))
+            permit = next(iter(self.lines[priority]))
             yield Granted(permit=permit, priority=priority)
             yield Letter(Address.of_run(permit.rpartition("/")[0]), ranked(WORK, priority), Mail(GRANT, permit, {}))
 
@@ -108,11 +114,29 @@ class Limiter(Behavior):
         return CONTROL
 
     def snapshot(self) -> dict[str, Any]:
-        return {"limit": self._limit, "held": [*self._held], "lines": {k: [*v] for k, v in self._lines.items()}}
+        return {"limit": self._limit, "held": [*self._held], "lines": {k: [*v] for k, v in self.lines.items()}}
 
     def restore(self, snapshot: dict[str, Any]) -> None:
         self._limit, self._held = snapshot["limit"], set(snapshot["held"])
-        self._lines = {each: OrderedDict.fromkeys(snapshot["lines"][each]) for each in PRIORITIES}
+        self.lines = {each: OrderedDict.fromkeys(snapshot["lines"][each]) for each in PRIORITIES}
 
 
 LIMITERS = SystemKind(f"{SYSTEM}limit", Limiter)
+
+
+class Line:
+    """A worker's view of one limiter. Tasks stay in the broker while enough already wait for a permit."""
+
+    def __init__(self, journal: Journal, agent: str) -> None:
+        self._journal = journal
+        self._ledger = Ledger(LIMITERS, Address(LIMITERS.name, agent), None)
+        self._reading = asyncio.Lock()
+        self._read_at = -_FRESH
+
+    async def has_room(self, priority: Priority) -> bool:
+        async with self._reading:
+            if time.monotonic() - self._read_at > _FRESH:
+                await self._ledger.catch_up(self._journal, await self._journal.head(self._ledger.head.address))
+                self._read_at = time.monotonic()
+        limiter = self._ledger.behavior
+        return not isinstance(limiter, Limiter) or len(limiter.lines[priority]) < LONGEST_LINE

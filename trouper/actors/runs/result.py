@@ -4,6 +4,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 from pydantic import BaseModel
 
+from trouper.actors.runs.task import lineage
 from trouper.bus.address import given_id
 from trouper.bus.mail import Note
 from trouper.errors import TrouperError
@@ -27,17 +28,20 @@ class Result(BaseModel, frozen=True):
 
 
 class Standing(NamedTuple):
-    """How one task of a group stands: its latest run, and the result unless that is being retried."""
+    """One attempt at a task of a group. Each has a note of its own, so a late write cannot undo a later attempt."""
 
     run_id: str
     result: Result | None
 
+    def topic(self, group: str, number: int) -> str:
+        return standing_topic(group, f"{number}.{lineage(self.run_id)[1]}")
+
     def note(self, group: str, number: int) -> Note:
-        return Note(standing_topic(group, number), (self.run_id, self.result and self.result.model_dump()))
+        return Note(self.topic(group, number), (self.run_id, self.result and self.result.model_dump()))
 
 
-def standing_topic(group: str, number: int | Literal["*"]) -> str:
-    return f"standing.{group}.{number}"
+def standing_topic(group: str, rest: str = ">") -> str:
+    return f"standing.{group}.{rest}"
 
 
 class RunFailed(TrouperError):

@@ -1,7 +1,6 @@
 """The life of a run: accepted once, started in its turn, held, stopped, ended, and its result told."""
 
 from abc import abstractmethod
-from contextlib import suppress
 from typing import Any, ClassVar, Generic, Literal
 
 from pydantic import ValidationError
@@ -10,7 +9,7 @@ from trouper.actors.kernel.behavior import Behavior, Decisions, Fact, Refuse
 from trouper.actors.runs import facts, limiter
 from trouper.actors.runs.result import FinalStatus, Result, Standing
 from trouper.actors.runs.state import RunsState, T
-from trouper.actors.runs.task import CANCEL, EXPIRE, PAUSE, RESUME, Brief, Task
+from trouper.actors.runs.task import CANCEL, EXPIRE, PAUSE, RESUME, Brief, Task, was_pruned
 from trouper.bus.address import Address, given_id
 from trouper.bus.lanes import TASK, WORK, ranked
 from trouper.bus.mail import Letter, Mail, Reply
@@ -40,11 +39,15 @@ def refuse(
         return
     run_id = address.run_id(mail.id)
     ended = facts.Errored(run_id=run_id, status="failed", error=str(error), accepted=False, fingerprint=fingerprint)
-    yield Refuse(mail, error, run_id=None if is_repeat else run_id)
+    try:
+        task = Task.model_validate(mail.body)
+    except ValidationError:
+        task = Task(input=None)
+    if not task.parent:
+        yield Refuse(mail, error, run_id=None if is_repeat else run_id)
     if not is_repeat:
         yield ended
-    with suppress(ValidationError):
-        yield from tell(Task.model_validate(mail.body), ended.result)
+    yield from tell(task.model_copy(update={"group": None}) if is_repeat else task, ended.result)
 
 
 class Runner(Behavior, Generic[T]):
@@ -114,6 +117,8 @@ class Runner(Behavior, Generic[T]):
             task = _task_in(mail)
             fingerprint = task.fingerprint
             runs.claims.check(run_id, fingerprint, task.user)
+            if task.retry_of and runs.claims.is_pruned(task.retry_of):
+                raise Conflict(f"{was_pruned(task.retry_of)} A retry would repeat its calls, so submit it anew.")
             task = task if is_repeat else self._checked(task)
         except (UsageError, Conflict) as error:
             yield from refuse(self._address, mail, error, fingerprint, is_repeat=is_repeat)
@@ -168,8 +173,8 @@ class Runner(Behavior, Generic[T]):
             if now >= stopping.until or not self._is_busy(turn):
                 yield from self._give_up(turn)
                 yield from self._end(turn.id, stopping.status, error=stopping.reason, attempts=stopping.attempts)
-        elif (earlier := runs.results.get(turn.start.retry_of or "")) and earlier.status == "completed":
-            yield from self._end(turn.id, "completed", output=earlier.output)  # It was given up too soon.
+        elif earlier := runs.completed_before(turn):
+            yield from self._end(turn.id, "completed", output=earlier.output)
         elif turn.start.deadline and now >= turn.start.deadline:
             reason = (
                 "The run passed its deadline or its time limit. Give a later `deadline`, or raise Limits(seconds=...)."

@@ -41,7 +41,7 @@ class RunsState(ABC, Generic[T]):
         self.permits_asked = 0
         self.reply_to: dict[str, list[str]] = {}  # For each run that has not ended.
         self.results: dict[str, Result] = {}
-        self._unfinished: dict[str, T] = {}  # How far the last attempt at each task got, if it did not complete.
+        self._attempts: dict[str, T] = {}  # How far the last attempt at each task got, if there may be another.
 
     @abstractmethod
     def _open(self, start: facts.RunStarted, earlier: T | None) -> T:
@@ -57,6 +57,12 @@ class RunsState(ABC, Generic[T]):
         due = (each for each in self.queue.values() if (each.not_before or 0) <= now)
         return min(due, key=lambda each: PRIORITIES.index(each.priority), default=None)
 
+    def completed_before(self, turn: T) -> Result | None:
+        """A parent that has stopped waiting for a run retries it, not knowing that it went on to complete."""
+        earlier = self.results.get(turn.start.retry_of or "")
+        is_same = earlier and self.claims.fingerprints[earlier.run_id] == turn.start.fingerprint
+        return earlier if earlier and is_same and earlier.status == "completed" else None
+
     def is_held(self, turn: T, now: float) -> bool:
         return turn.id in self.paused or (turn.parked is not None and now < turn.parked.until)
 
@@ -70,7 +76,7 @@ class RunsState(ABC, Generic[T]):
             case facts.RunStarted():
                 if self._dequeue(fact.run_id) is None:
                     self._accept(fact)
-                earlier = self._unfinished.pop(lineage(fact.run_id)[0], None) if fact.retry_of else None
+                earlier = self._attempts.pop(lineage(fact.run_id)[0], None) if fact.retry_of else None
                 self.turn = self._open(fact, earlier)
             case facts.Ended():
                 self._end(fact, turn)
@@ -85,8 +91,8 @@ class RunsState(ABC, Generic[T]):
                 self.paused.add(fact.run_id)
             case facts.RunResumed():
                 self.paused.discard(fact.run_id)
-                if turn and turn.parked:
-                    turn.parked = turn.parked.model_copy(update={"until": 0})
+                if turn:
+                    turn.parked = None
             case facts.RunParked() if turn:
                 turn.parked = fact
             case facts.RunStopping() if turn:
@@ -127,5 +133,5 @@ class RunsState(ABC, Generic[T]):
         if turn:
             self.turn = None
             self._close(turn, ended)
-            if ended.status != "completed":
-                self._unfinished[lineage(turn.id)[0]] = turn
+            if ended.status != "completed" or turn.start.parent:  # A parent may correct its input.
+                self._attempts[lineage(turn.id)[0]] = turn

@@ -51,10 +51,11 @@ class Turn(state.Turn):
 
 class SupervisorState(state.RunsState[Turn]):
     def _open(self, start: RunStarted, earlier: Turn | None) -> Turn:
-        """A retry keeps what has completed, and has the rest carry on."""
+        """A retry keeps what has completed, unless the input is corrected, and has the rest carry on."""
         turn, carry_on = Turn(start), Restarting(run_id=start.run_id, children=[], afresh=False, at=0)
         for name, child in earlier.children.items() if earlier else ():
             is_done = child.ended is not None and child.ended.status == "completed"
+            is_done &= earlier is not None and earlier.start.input == start.input
             turn.children[name] = replace(child, restart=None if is_done else carry_on)
         return turn
 

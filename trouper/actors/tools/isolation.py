@@ -16,8 +16,8 @@ from pydantic_core import from_json
 
 from trouper.actors.tools.progress import Progress
 from trouper.environment import without_secrets
-from trouper.errors import UsageError, explain
-from trouper.loops import PerLoop
+from trouper.errors import UsageError, explain, how_it_ended
+from trouper.loops import PerLoop, cancel
 
 _MOST_PROCESSES = max(16, 4 * (os.cpu_count() or 1))
 _FAR_END = str(Path(__file__).with_name("isolate.py"))
@@ -45,6 +45,7 @@ class Isolate:
         self._writer = writer
         self._lifeline = lifeline
         self._is_in_call = False
+        self._reaper = asyncio.create_task(self._reap())
 
     @classmethod
     async def start(cls) -> Self:
@@ -92,16 +93,25 @@ class Isolate:
                         raise Raised(value) if kind == "raised" else UsageError(value)
                     if on_progress:
                         on_progress(Progress(*value))
-        code = await self._process.wait()
-        raise Died(f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}")
+        raise Died(how_it_ended(await self._process.wait()))
+
+    async def _reap(self) -> None:
+        """What it has forked holds the socket open, and would keep the call from ending."""
+        await self._process.wait()
+        self._kill_group()
+
+    def _kill_group(self) -> None:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._process.pid, signal.SIGKILL)
 
     async def kill(self) -> None:
         """With whatever it has started."""
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(self._process.pid, signal.SIGKILL)
+        if not self._reaper.done() or self._reaper.cancelled():
+            self._kill_group()
         os.close(self._lifeline)
         self._writer.transport.abort()
         await self._process.wait()
+        await cancel([self._reaper])
 
 
 class Pool:
