@@ -13,6 +13,7 @@ from trouper import (
     ActorError,
     Agent,
     Conflict,
+    Context,
     Limits,
     ModelError,
     NotFound,
@@ -61,7 +62,7 @@ async def test_a_retry_is_a_linked_attempt_that_repeats_no_finished_call(client,
     assert (info.retry_of, info.user, info.labels, info.priority) == (run.id, "ada", {"k": "v"}, "high")
     assert ((await run.result()).status, await client.dead_letters()) == ("failed", [])
     assert (await run.retry(corrected)).id == attempt.id
-    with pytest.raises(Conflict, match="other input"):
+    with pytest.raises(Conflict, match=f"Retry that attempt, {attempt.id}"):
         await run.retry("Something else")
     with pytest.raises(Conflict, match="is completed"):
         await attempt.retry()
@@ -179,11 +180,16 @@ async def test_an_outage_parks_the_whole_queue_on_no_slot_and_fails_none(client,
     runs = [await client.submit("shop", "Pay") for _ in range(5)]
     for run in runs:
         assert (await reaches(run, "parked")).reason == "The provider answered 503."
+    assert "Runs are parked. The provider answered 503." in await until(lambda: problems(client))
     waits = [event.data async for event in take_parks(runs[0], 2)]
     assert waits[0]["since"] == waits[1]["since"]
     shop.is_mended = True
     assert {(await run.result()).status for run in runs} == {"completed"}
     assert (len(shop.charges), await client.dead_letters()) == (5, [])
+
+
+async def problems(client):
+    return [problem for worker in await client.workers() for problem in worker.problems.values()]
 
 
 async def take_parks(run, count):
@@ -262,3 +268,17 @@ async def test_an_actor_whose_state_does_not_fit_shows_as_parked_until_it_does(h
     async with Worker(kind(str, "")):
         await client.ask("box", "k", Divide(by=1))
     assert await parked() == {}
+
+
+async def test_an_idempotent_call_that_a_deadline_cut_short_is_made_again(client, serve):
+    keys = []
+
+    @tool(idempotent=True)
+    async def fetch(ctx: Context) -> str:
+        keys.append(ctx.idempotency_key)
+        return "fetched" if ctx.deadline is None else await asyncio.Future()
+
+    await serve(Agent("a", model=ScriptedModel(call("fetch"), lambda r: r.messages[-1].text), tools=[fetch]))
+    run = await client.submit("a", "Go", deadline=1)
+    await run.result()
+    assert ((await (await run.retry()).result()).output, len(set(keys))) == ("fetched", 1)

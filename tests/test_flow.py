@@ -156,6 +156,7 @@ async def test_an_actors_timers_fire_once_across_a_broker_restart(broker, client
     [
         ({"priority": "urgent"}, "'high', 'normal' or 'low'"),
         ({"delay": "30"}, "span like"),
+        ({"delay": "1M"}, "minutes or months"),
         ({"delay": -1}, "span like"),
         ({"deadline": float("nan")}, "not a time"),
         ({"deadline": 1.8e9}, "pass a datetime"),

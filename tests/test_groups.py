@@ -2,6 +2,8 @@
 
 import asyncio
 import re
+import sqlite3
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -11,7 +13,9 @@ import trouper
 from tests.support.waiting import take, until
 from trouper import Agent, Conflict, Item, ModelError, NotFound, UsageError
 from trouper.actors.runs.result import Standing
-from trouper.runtime import batch_file, groups
+from trouper.bus.mail import Note
+from trouper.runtime import batch_file, mapping
+from trouper.runtime.groups import Header
 from trouper.testing import ScriptedModel
 
 
@@ -55,16 +59,15 @@ async def test_results_come_as_they_finish_and_a_cancel_ends_the_rest(client, se
 
 
 async def test_inputs_are_read_as_they_are_sent_and_a_batch_cut_short_carries_on(client, serve, monkeypatch):
-    monkeypatch.setattr(groups, "_CHECKPOINT", 100)
-    monkeypatch.setattr(groups, "_SENDER_SILENCE", 0)
+    monkeypatch.setattr(mapping, "UNCOUNTED", 200)
 
     async def inputs(bad=None):
         for n in range(450):
             if n == 250 and bad:
-                assert (await client.backlog())["shout"] >= 200
+                assert (await client.backlog())["shout"] >= 150
             yield bad if n == 250 and bad else f"t{n}"
 
-    with pytest.raises(UsageError, match=r"Input 250: .* again with id='job'"):
+    with pytest.raises(UsageError, match=r"Input 250: .* 250 tasks are in. .* id='job'"):
         await client.map("shout", inputs(bad=object()), id="job")
     await serve(agent := shouter())
     assert not (await client.group("job").progress()).is_whole
@@ -87,13 +90,14 @@ async def test_edges(client):
         await client.group("nothing").progress()
 
 
-async def test_the_blocking_client_maps_too(serve):
+async def test_the_blocking_client_maps_rows_that_are_bound_to_its_thread(serve):
     def script():
-        with trouper.connect() as client:
-            return sorted(result.output for _, result in client.map("shout", ["ab"] * 2).results())
+        with trouper.connect() as client, closing(sqlite3.connect(":memory:")) as database:
+            rows = (text for (text,) in database.execute("values ('ab'), ('cd')"))
+            return sorted(result.output for _, result in client.map("shout", rows).results())
 
     await serve(shouter())
-    assert await asyncio.to_thread(script) == ["AB", "AB"]
+    assert await asyncio.to_thread(script) == ["AB", "CD"]
 
 
 def read(name, content):
@@ -173,7 +177,7 @@ async def has_completed(group):
     return (await group.progress()).completed
 
 
-async def test_a_batch_cut_short_is_not_carried_on_with_other_inputs_and_a_cancel_ends_it(client):
+async def test_a_batch_cut_short_is_not_carried_on_with_other_inputs_and_a_cancel_ends_it(bus, client, serve):
     async def cut_short():
         yield "old"
         await until(client.backlog)
@@ -181,11 +185,21 @@ async def test_a_batch_cut_short_is_not_carried_on_with_other_inputs_and_a_cance
 
     with pytest.raises(OSError, match="disk"):
         await client.map("shout", cut_short(), id="job")
+    await bus.notes.put(Note("group.job", Header("shout", 0)))  # As a sender that was killed would leave it.
     with pytest.raises(Conflict, match="other input"):
         await client.map("shout", ["new"], id="job")
-    assert (await client.prune(0)).groups == 0
-    await client.group("job").cancel()
-    assert await outputs(client.group("job")) == {}
+    assert ((await client.prune(0)).groups, await client.group("job").cancel()) == (0, 1)
+    await serve(shouter())
+    assert (await outputs(client.group("job")), len(await client.runs())) == ({0: "cancelled"}, 1)
+    assert (await client.group("job").retry(cancelled=True), await outputs(client.group("job"))) == (1, {0: "OLD"})
+    await until(lambda: prunes_a_group(client))
+    with pytest.raises(Conflict, match="was pruned"):
+        await client.map("shout", ["old", "more"], id="job")
+    assert await client.groups() == []
+
+
+async def prunes_a_group(client):
+    return not await client.backlog() and (await client.prune(0)).groups
 
 
 async def test_a_frozen_workers_late_note_does_not_undo_a_retry(bus, client, serve):

@@ -91,3 +91,13 @@ async def test_a_crash_spares_the_worker_and_follows_the_tools_policy(client, se
     await serve(agent_of(crash, idempotent=True))
     assert "died 5 times" in (await (await client.submit("a", "Go")).result()).error
     assert (await the_dead_letter(client)).attempts == 5
+
+
+async def test_a_module_that_runs_its_agent_on_import_is_told_to_guard_it(processes, project):
+    (project / "eager.py").write_text(
+        "from trouper import Agent, tool\nfrom trouper.testing import ScriptedModel, call\n"
+        "@tool(isolation='process')\ndef it(): return 1\n"
+        "print(Agent(model=ScriptedModel(call('it'), lambda r: r.messages[-1].text), tools=[it]).run('Go').output)"
+    )
+    assert (await (await processes.python("eager.py")).finished()).out == "1\n"
+    assert "__main__" in (await (await processes.python("-c", "import eager")).finished()).out

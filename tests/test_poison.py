@@ -78,6 +78,12 @@ async def test_other_work_goes_on_between_trials(hasty, client, serve):
     assert {(await run.result()).status for run in runs} == {"completed"}
 
 
+async def test_a_batch_of_poison_does_not_spend_the_budget_of_restarts(client, supervised):
+    group = await client.map("shop", ["implode"] * 4)
+    await supervised("--restarts", "9", TROUPER_LEASE="0.2")
+    assert [result.status async for _, result in group.results()] == ["failed"] * 4
+
+
 async def test_a_model_that_keeps_calling_a_fatal_tool_is_stopped_too(client, supervised):
     await supervised()
     run = await client.submit("shop", "; ".join(["explode_once now"] * 20))

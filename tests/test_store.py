@@ -161,7 +161,7 @@ async def test_whatever_is_unfinished_or_still_referred_to_is_kept(client):
     await client.submit("echo", "Hi", session="more to come")
     await client.map("echo", ["Hi", "Unsent"], id="g")
     pruned = await client.prune(0)
-    assert (pruned.runs, pruned.groups) == (0, 0)
+    assert (pruned.runs, pruned.groups) == (1, 0)  # The group has that one's result.
 
     await client.drop_dead_letter((await the_dead_letter(client)).id)
     async with Worker(echo(), echo("absent"), Supervisor("boss", ["echo", "absent"]), Log):
@@ -169,7 +169,7 @@ async def test_whatever_is_unfinished_or_still_referred_to_is_kept(client):
         await boss.result()
         await until(lambda: at_rest(client))
         pruned = await client.prune(0)
-        assert (pruned.runs, pruned.groups, await client.groups()) == (1 + 2 + 3 + 2, 1, [])
+        assert (pruned.runs, pruned.groups, await client.groups()) == (1 + 2 + 3 + 1, 1, [])
         assert await client.ask(Log, "k", Read()) == ["kept"]
     assert [each.status for each in await client.runs()] == ["scheduled"]
 

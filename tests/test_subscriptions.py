@@ -88,7 +88,7 @@ async def test_a_handler_that_keeps_failing_leaves_a_dead_letter_and_holds_up_no
 
 
 async def test_handlers_that_fail_on_each_others_failures_come_to_rest(client, say, serve):
-    await serve(*(subscribe("*r", name=name, retries=1)(lambda event: 1 / 0) for name in "ab"))
+    await serve(*(subscribe("*r", name=name, retries=0)(lambda event: 1 / 0) for name in "ab"))
     await say("Hi")  # Two events match: the model call's end and the run's.
 
     async def is_at_rest():
@@ -96,6 +96,7 @@ async def test_handlers_that_fail_on_each_others_failures_come_to_rest(client, s
         return fleet.dead_letters >= 8 and not any(fleet.subscriptions.values()) and fleet
 
     await until(is_at_rest)
+    assert {(each.attempts, each.cause[:17]) for each in await client.dead_letters()} == {(1, "ZeroDivisionError")}
     keys = [each.to.key for each in await client.dead_letters()]
     assert sorted(key.split("-")[0] for key in keys) == ["@+echo"] * 4 + ["@+event"] * 4
 

@@ -31,7 +31,8 @@ if TYPE_CHECKING:
     from trouper.runtime.agent import Agent
     from trouper.runtime.client import Client
     from trouper.runtime.connecting import SyncClient, connect
-    from trouper.runtime.groups import Group, Item
+    from trouper.runtime.groups import Group
+    from trouper.runtime.mapping import Item
     from trouper.runtime.run import Run
     from trouper.runtime.summary import RunInfo
     from trouper.runtime.worker import Worker
@@ -106,7 +107,8 @@ _HOMES = {
     "runtime.agent": ("Agent",),
     "runtime.client": ("Client",),
     "runtime.connecting": ("SyncClient", "connect"),
-    "runtime.groups": ("Group", "Item"),
+    "runtime.groups": ("Group",),
+    "runtime.mapping": ("Item",),
     "runtime.run": ("Run",),
     "runtime.summary": ("RunInfo",),
     "runtime.worker": ("Worker",),

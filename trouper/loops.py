@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import threading
+from collections import deque
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Hashable, Iterable
 from contextlib import AbstractAsyncContextManager
 from contextvars import Context, copy_context
@@ -49,15 +50,15 @@ async def streamed(items: Iterable[T] | AsyncIterable[T]) -> AsyncIterator[T]:
 async def each_of(
     items: Iterable[T] | AsyncIterable[T], work: Callable[[T], Awaitable[object]], at_once: int = 64
 ) -> None:
-    """Work through a stream of any length, a few items at a time. The first error ends it."""
-    running: set[asyncio.Future[object]] = set()
+    """Work through a stream of any length, never more than so many items ahead of the oldest. An error ends it."""
+    running: deque[asyncio.Future[object]] = deque()
     try:
         async for item in streamed(items):
             if len(running) >= at_once:
-                done, running = await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
-                await asyncio.gather(*done)
-            running.add(asyncio.ensure_future(work(item)))
-        await asyncio.gather(*running)
+                await running.popleft()
+            running.append(asyncio.ensure_future(work(item)))
+        while running:
+            await running.popleft()
     finally:
         await cancel(running)
 

@@ -20,7 +20,10 @@ def _seconds_in(span: object) -> float | None:
         return span.total_seconds()
     if isinstance(span, int | float):
         return span
-    text = str(span).strip().lower()
+    text = str(span).strip()
+    if re.search(r"\d\s*M\b", text):
+        raise UsageError(f"{text!r:.60} could be minutes or months. Write m for minutes, or d for days.")
+    text = text.lower()
     if text and not _PART.sub("", text):
         return sum(float(count) * _UNITS[unit] for count, unit in _PART.findall(text))
     return 0 if text == "0" else None  # A bare "30" may well mean days.
@@ -56,5 +59,6 @@ def start_time(delay: Span | None, at: Time | None) -> float | None:
     if delay is not None and at is not None:
         raise UsageError("Give `delay` or `at`, and not both.")
     if delay is not None:
-        return ahead(seconds(delay, "`delay`"), "delay")
+        seconds(delay, "`delay`")  # It must not be a date.
+        return ahead(delay, "delay")
     return None if at is None else ahead(at, "at")

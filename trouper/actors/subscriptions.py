@@ -26,7 +26,7 @@ from trouper.bus.lanes import WORK
 from trouper.bus.mail import Letter
 from trouper.bus.pull import Pulled, deliveries
 from trouper.bus.streams import wait_for_room
-from trouper.errors import Unreadable, UsageError
+from trouper.errors import Unreadable, UsageError, explain, trace
 from trouper.loops import cancel, in_thread, is_being_cancelled
 from trouper.values import accepts
 
@@ -48,12 +48,13 @@ class Subscription:
         self.glob = glob
         self.name = check_name(name or getattr(function, "__name__", None), "subscription name")
         self.replay = replay
+        self.retries = retries
         self.concurrency = concurrency
         self._takes_deps = accepts(function, 2)
         if not (self._takes_deps or accepts(function, 1)):
             raise UsageError(f"The subscription {self.name!r} must take an event, and may take `deps` after it.")
-        if not all(isinstance(each, int) and each > 0 for each in (retries, concurrency)):
-            raise UsageError(f"`retries` and `concurrency` of {self.name!r} must be whole numbers above zero.")
+        if not (isinstance(concurrency, int) and concurrency > 0):
+            raise UsageError(f"The `concurrency` of {self.name!r} must be a whole number above zero.")
 
         class Delivery(Actor):
             @handler(retries=retries)
@@ -146,9 +147,10 @@ class Subscriber(Pump):
             committed = await self._bus.journal.open(pulled.stored)
             for event in self._subscription.events_in(committed):
                 if deliveries(pulled.ack_subject) > 1:  # It may be what killed the last worker.
-                    await self._mail(committed.address, event, failures=0)
-                elif not await self._handle(event):
-                    await self._mail(committed.address, event, failures=1)
+                    await self._mail(committed.address, event, {})
+                elif error := await self._handle(event):
+                    last = {} if self._subscription.retries else {"gave_up": (explain(error), trace(error))}
+                    await self._mail(committed.address, event, {"failures": 1, **last})
             await self._bus.tickets.ack(pulled.ack_subject)
         except Unreadable as error:
             log.error("%s leaves an entry for newer code. %s", self._name, error)
@@ -156,22 +158,22 @@ class Subscriber(Pump):
         finally:
             self._host.kept.discard(pulled.ack_subject)
 
-    async def _handle(self, event: Event) -> bool:
+    async def _handle(self, event: Event) -> BaseException | None:
         await self._host.quarantine.is_lifted.wait()
         try:
             await self._subscription.handle(event, self._host.deps)
-        except (Exception, SystemExit, asyncio.CancelledError):
+        except (Exception, SystemExit, asyncio.CancelledError) as error:
             if is_being_cancelled():
                 raise
             log.debug("%s failed on the event %s.", self._name, event.cursor, exc_info=True)
-            return False
-        return True
+            return error
+        return None
 
-    async def _mail(self, source: Address, event: Event, failures: int) -> None:
+    async def _mail(self, source: Address, event: Event, so_far: dict[str, Any]) -> None:
         to = Address(self._name, (_ECHO if source.key.startswith(_EVENT) else _EVENT) + event.cursor)
         mail = mail_for(self._name, event, event.cursor)
-        letter = Letter(to, WORK, mail._replace(body=mail.body | {"failures": failures}))
-        letter = letter.at(time.time() + backoff(failures)) if failures else letter
+        letter = Letter(to, WORK, mail._replace(body=mail.body | so_far))
+        letter = letter.at(time.time() + backoff(1)) if so_far else letter
         await wait_for_room(to, partial(self._bus.mailboxes.post, letter))
 
 

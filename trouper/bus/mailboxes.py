@@ -1,7 +1,7 @@
 """Posting mail to actors, and reading it back in the order that the broker stored it."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -14,7 +14,7 @@ from trouper.bus.address import Address, new_id
 from trouper.bus.blobs import Blobs
 from trouper.bus.connection import Subscription, Unavailable
 from trouper.bus.envelope import Envelopes
-from trouper.bus.lanes import TASK_LANES, TIMER, is_lone, lone, spelled
+from trouper.bus.lanes import TASK_LANES, TIMER, is_lone, is_spelled, lone, spelled
 from trouper.bus.mail import WAKE, Letter, Mail, Outbox, Position, Reply
 from trouper.bus.notes import Notes
 from trouper.bus.public import Opened, parse_task, unnamed
@@ -116,6 +116,13 @@ class Mailboxes:
     def waiting(self, address: Address, lane: str, after: int = 0) -> AsyncGenerator[Stored]:
         """What is in one of an actor's lanes, oldest first. Mail that anchors running work is among it."""
         return read(self._streams, self._subjects.stream_of(lane), self._subjects.lane(lane, address), after)
+
+    async def has_tasks(self, address: Address, cursors: Mapping[str, int]) -> bool:
+        """Whether any lie beyond the cursors. Other spellings of a session are known only from those."""
+        for lane in (*TASK_LANES, *filter(is_spelled, cursors)):
+            if await self.next(lane, self._subjects.lane(lane, address), cursors.get(lane, 0)):
+                return True
+        return False
 
     def queued_anywhere(self, of: Address) -> list[AsyncGenerator[Stored]]:
         """Each place where tasks for these actors may be, newest first. Either part of `of` may be `*`."""

@@ -69,7 +69,11 @@ def _import(source: str) -> ModuleType:
         frames = traceback.extract_tb(error.__traceback__)
         own = [each for each in frames if Path(each.filename).is_file() and not _is_library(each.filename)]
         place = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
-        raise UsageError(f"Cannot import {source}: {explain(error).rstrip('.')}{place}. Fix that and retry.") from None
+        is_relative = is_file and isinstance(error, ImportError) and "relative import" in str(error)
+        advice = (
+            f"Name it as a module: {'.'.join(path.with_suffix('').parts)}" if is_relative else "Fix that and retry."
+        )
+        raise UsageError(f"Cannot import {source}: {explain(error).rstrip('.')}{place}. {advice}") from None
 
 
 def _is_library(file: str) -> bool:

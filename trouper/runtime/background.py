@@ -4,8 +4,10 @@ import asyncio
 import atexit
 import os
 import threading
-from collections.abc import AsyncGenerator, Coroutine, Generator
+from collections.abc import AsyncGenerator, Callable, Coroutine, Generator, Iterator
 from concurrent.futures import Future
+from itertools import islice
+from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from trouper.errors import UsageError
@@ -50,7 +52,7 @@ def _start() -> asyncio.AbstractEventLoop:
     return loop
 
 
-def wait(work: Coroutine[Any, Any, T]) -> T:
+def wait(work: Coroutine[Any, Any, T], meanwhile: Callable[[Future[Any]], None] = lambda _: None) -> T:
     """Run `work` to its end. Ctrl-C cancels it and waits for it to tidy up; a second does not wait."""
     loop = _loop()
     if threading.current_thread().name == _THREAD:
@@ -67,6 +69,7 @@ def wait(work: Coroutine[Any, Any, T]) -> T:
 
     loop.call_soon_threadsafe(begin)
     try:
+        meanwhile(ended)
         task = ended.result()
     except BaseException:
         loop.call_soon_threadsafe(lambda: tasks[0].cancel())
@@ -75,6 +78,28 @@ def wait(work: Coroutine[Any, Any, T]) -> T:
     if task.cancelled() and not threading.main_thread().is_alive():
         raise SystemExit  # A daemon thread's quiet end, as the process exits.
     return task.result()
+
+
+def feed(work: Callable[[AsyncGenerator[Any]], Coroutine[Any, Any, T]], items: Iterator[Any]) -> T:
+    """`wait`, with `items` read in the caller's thread, to which a database's cursor may be bound."""
+    wanted: SimpleQueue[Future[list[Any]] | None] = SimpleQueue()
+
+    async def fed() -> AsyncGenerator[Any]:
+        while True:
+            wanted.put(future := Future[list[Any]]())
+            if not (taken := await asyncio.wrap_future(future)):
+                return
+            yield taken[0]
+
+    def serve(ended: Future[Any]) -> None:
+        ended.add_done_callback(lambda _: wanted.put(None))
+        for future in filter(Future.set_running_or_notify_cancel, iter(wanted.get, None)):
+            try:
+                future.set_result(list(islice(items, 1)))
+            except Exception as error:  # noqa: BLE001 - `work` raises it.
+                future.set_exception(error)
+
+    return wait(work(fed()), serve)
 
 
 def iterate(items: AsyncGenerator[T]) -> Generator[T]:

@@ -10,7 +10,7 @@ from pydantic_core import from_json
 
 from trouper.actors.runs.task import Task
 from trouper.errors import UsageError
-from trouper.runtime.groups import Item
+from trouper.runtime.mapping import Item
 from trouper.values import MAX_PAYLOAD
 
 _OPTIONS = ("user", "labels", "context", "priority")
@@ -39,7 +39,10 @@ def read(path: Path, shown_as: str) -> Iterator[Item]:
         raise UsageError(f"{shown_as} is not UTF-8 text. Save it as UTF-8.") from None
     except OSError as error:
         raise UsageError(f"Cannot read {shown_as}: {error.strerror}.") from None
-    except (ValueError, csv.Error) as error:
+    except csv.Error as error:
+        advice = "Put a cell that has quotes in quotes, and double its own."
+        raise UsageError(f"{shown_as}, line {line}: {error}. {advice}") from None
+    except ValueError as error:
         raise UsageError(f"{shown_as}{f', line {line}' if line else ''}: {error}") from None
 
 
@@ -73,9 +76,19 @@ def _rows(lines: Iterator[str], suffix: str) -> Iterator[Item]:
             )
         if "input" in names:
             labels = {name: cells.pop(name) for name in names if name in cells.keys() - {"input", "session", *_OPTIONS}}
-            yield _item({"input": ""} | cells | ({"labels": labels} if labels else {}))
+            options = {name: _cell(name, cell) for name, cell in cells.items()}
+            labels |= options.pop("labels", {})
+            yield _item({"input": ""} | options | ({"labels": labels} if labels else {}))
         else:
             yield Item(cells)
+
+
+def _cell(name: str, text: str) -> Any:
+    if name == "labels" and not text.startswith("{"):
+        raise UsageError("`labels` takes a JSON object. Or give each label a column of its own.")
+    if name in ("labels", "context") and text.startswith("{"):
+        return from_json(text)
+    return text.lower() if name == "priority" else text
 
 
 def _item(value: Any) -> Item:

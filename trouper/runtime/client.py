@@ -17,8 +17,20 @@ from trouper.bus.events import Event
 from trouper.bus.roster import WorkerInfo
 from trouper.errors import NotFound, UsageError
 from trouper.providers.messages import Message
-from trouper.runtime import asking, deciding, groups, inspecting, pruning, retrying, scheduling, summary, tapping
-from trouper.runtime.groups import Group, GroupInfo, Inputs
+from trouper.runtime import (
+    asking,
+    deciding,
+    groups,
+    inspecting,
+    mapping,
+    pruning,
+    retrying,
+    scheduling,
+    summary,
+    tapping,
+)
+from trouper.runtime.groups import Group, GroupInfo
+from trouper.runtime.mapping import Inputs
 from trouper.runtime.patience import patience
 from trouper.runtime.run import Run, no_worker
 from trouper.runtime.submitting import Details, Submission, Submitter, TaskOptions, TimedDetails
@@ -47,7 +59,7 @@ class Client:
 
         If this is cut short, the same `id` and inputs carry on where it stopped.
         """
-        return await groups.submit(self._bus, runnable_name(agent), inputs, id, options)
+        return await mapping.submit(self._bus, runnable_name(agent), inputs, id, options)
 
     def group(self, id: str) -> Group:
         """A handle on the group that has this `group.id`."""

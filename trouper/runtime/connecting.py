@@ -1,15 +1,16 @@
 """`connect()`, and the blocking form of the client."""
 
-from collections.abc import AsyncGenerator, Callable, Coroutine, Generator
+from collections.abc import AsyncGenerator, Callable, Coroutine, Generator, Iterator
 from contextlib import AsyncExitStack
-from functools import wraps
+from functools import partial, wraps
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar, Unpack
 
 from trouper.actors.supervisor.spec import Runnable
 from trouper.runtime import background
 from trouper.runtime.broker import open_bus
 from trouper.runtime.client import Client
-from trouper.runtime.groups import Group, Inputs
+from trouper.runtime.groups import Group
+from trouper.runtime.mapping import Inputs
 from trouper.runtime.run import Run
 from trouper.runtime.settings import BrokerOptions, Settings, Urls
 from trouper.runtime.submitting import TaskOptions, TimedDetails
@@ -112,7 +113,10 @@ class SyncClient(_Blocking):
     def map(
         self, agent: Runnable, inputs: Inputs, *, id: str | None = None, **options: Unpack[TimedDetails]
     ) -> SyncGroup:
-        return SyncGroup(background.wait(self.inner.map(agent, inputs, id=id, **options)))
+        send = partial(self.inner.map, agent, id=id, **options)
+        return SyncGroup(
+            background.feed(send, inputs) if isinstance(inputs, Iterator) else background.wait(send(inputs))
+        )
 
     def group(self, id: str) -> SyncGroup:
         return SyncGroup(self.inner.group(id))

@@ -11,7 +11,7 @@ import socket
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 
 from trouper.actors.supervisor.restarts import Policy
@@ -38,8 +38,12 @@ class Processes:
     def is_ready(self) -> bool:
         return bool(self._ready) and not self._is_stopping
 
-    async def supervise(self, count: int) -> None:
-        """Until it is cancelled, which drains them all. Raises once the budget of restarts is spent."""
+    async def supervise(self, count: int, dead_letters: Callable[[], Awaitable[int]]) -> None:
+        """Until it is cancelled, which drains them all. Raises once the budget of restarts is spent.
+
+        A new dead letter refills the budget: work that kills its worker is being singled out, which takes restarts.
+        """
+        buried = await dead_letters()
         children = {asyncio.create_task(self._live(0)) for _ in range(count)}
         restarts: deque[float] = deque(maxlen=self._policy.restarts)
         try:
@@ -48,6 +52,9 @@ class Processes:
                 children.remove(ended)
                 if not self._has_started:
                     raise TrouperError(f"{ended.result()} before any was ready.")
+                with suppress(TimeoutError):
+                    if buried != (buried := await asyncio.wait_for(dead_letters(), 1)):
+                        restarts.clear()
                 if (pause := self._policy.pause(restarts, time.monotonic())) is None:
                     raise TrouperError(f"{ended.result()}, and the budget of {self._policy} is spent.")
                 restarts.append(time.monotonic())

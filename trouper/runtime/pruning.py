@@ -21,7 +21,6 @@ from trouper.actors.tools.toolset import Answered, Asked
 from trouper.bus.address import SYSTEM, Address
 from trouper.bus.bus import Bus
 from trouper.bus.journal import TOMBSTONE, Committed, Entry, Fenced
-from trouper.bus.lanes import TASK_LANES, is_spelled
 from trouper.bus.mail import Note
 from trouper.bus.orphans import sweep
 from trouper.errors import StoreFull, Unreadable, explain
@@ -40,6 +39,7 @@ class Pruned:
     runs: int = 0
     groups: int = 0
     bytes: int = 0
+    before: float = field(default=0, compare=False)
     held_back_by: list[str] = field(default_factory=list)
     """Subscriptions that have yet to read some of what was old enough."""
 
@@ -59,7 +59,8 @@ class _Contents:
         self.runs: set[str] = set()
         self.ended: dict[str, bool] = {}  # And whether that is all: its task has come, and will not be retried.
         self.keepers: set[Address] = set()  # Actors whose runs refer to this one.
-        self.topics: set[str] = set()  # Notes that do.
+        self.topics: set[str] = set()  # Dead letters that do.
+        self.groups: set[str] = set()
         self.types = Counter[str]()
 
     def add(self, committed: Committed) -> None:
@@ -77,7 +78,7 @@ class _Contents:
                     self.last_ending = len(self.seqs) - 1
                     self.ended[run_id] = data.get("status") == "completed"
                 self.keepers.update(map(Address.of_run, filter(None, [data.get("parent")])))
-                self.topics.update(header_topic(group) for group, _ in filter(None, [data.get("group")]))
+                self.groups.update(header_topic(group) for group, _ in filter(None, [data.get("group")]))
             elif type == Answered.type:
                 self.last_ending = len(self.seqs) - 1
                 self.keepers.add(Address(*data["caller"]))
@@ -95,7 +96,7 @@ class _Contents:
 
 class _Pruner:
     def __init__(self, bus: Bus, cutoff: float, dry_run: bool) -> None:
-        self.pruned = Pruned()
+        self.pruned = Pruned(before=cutoff)
         self._bus = bus
         self._cutoff = cutoff
         self._dry_run = dry_run
@@ -181,7 +182,9 @@ class _Pruner:
                     return None  # A user's actor never ends: its journal is its state.
         if not contents.is_finished or not self._is_read(head.seq):
             return None
-        for topic in contents.topics - self._spared:
+        # A group has its runs' results, so it needs only those that it may retry.
+        groups = set() if all(contents.ended.values()) else contents.groups
+        for topic in (contents.topics | groups) - self._spared:
             if await self._bus.notes.get(DeadLetter if topic.startswith(dead.topic("")) else Header, topic):
                 return None
         for keeper in contents.keepers - self._spared:
@@ -189,7 +192,7 @@ class _Pruner:
                 self._has_deferred = True
                 return None
         may_have_tasks = address.session is not None or not all(contents.ended.values())
-        return None if may_have_tasks and await self._has_tasks(head) else contents
+        return None if may_have_tasks and await self._bus.mailboxes.has_tasks(address, head.entry.cursors) else contents
 
     def _is_read(self, seq: int) -> bool:
         behind = [each.name for each in self._watches if each.done_until < seq]
@@ -200,15 +203,6 @@ class _Pruner:
         async with aclosing(self._bus.journal.read(address)) as entries:
             first = await anext(entries, None)
         return first is None or (first.entry.is_tombstone and first.seq > seq)
-
-    async def _has_tasks(self, head: Committed) -> bool:
-        for lane in (*TASK_LANES, *filter(is_spelled, head.entry.cursors)):
-            async with aclosing(
-                self._bus.mailboxes.waiting(head.address, lane, head.entry.cursors.get(lane, 0))
-            ) as tasks:
-                if await anext(tasks, None):
-                    return True
-        return False
 
     async def _bury(self, head: Committed, contents: _Contents) -> bool:
         """The tombstone comes first. If the actor has woken since it was read, that fails and nothing is deleted."""

@@ -48,13 +48,21 @@ async def retry_run(bus: Bus, run: Run, input: object) -> Run:
     if (status := (await run.info()).status) not in ("failed", "cancelled"):
         raise Conflict(f"The run {run.id} is {status}. Only one that failed or was cancelled can be retried.")
     async with patience(bus):
+        attempt = Run(bus, run.address.run_id(retry_id(run.id)))
+        made = await attempt.events()
         fields = next((each.data for each in await run.events() if "attachments" in each.data), None)
         if fields is None and (noted := await bus.notes.get(DeadLetter, dead.topic(dead.letter_id(run.id)))):
             fields = _fields_in(noted.value.original)
+        if fields is None and made and input is None:
+            return attempt
+        taken = Conflict(f"The run {run.id} has been retried with other input. Retry that attempt, {attempt.id}.")
         if fields is None:
-            raise Conflict(f"The task of {run.id} is still in the queue, or its dead letter was dropped.")
+            raise taken if made else Conflict(f"The task of {run.id} is still queued, or its dead letter was dropped.")
         task = _next_task(fields, input, run.id)
-        attempt = await _submit(bus, run.address, retry_id(run.id), task)
+        try:
+            attempt = await _submit(bus, run.address, retry_id(run.id), task)
+        except Conflict as error:
+            raise taken if made else error from None
         if task.group:
             await bus.notes.replace(Standing(attempt.id, None).note(*task.group), 0)  # Unless it has ended already.
             if old := await bus.notes.get(Standing, Standing(run.id, None).topic(*task.group)):
@@ -76,7 +84,7 @@ async def retry_letter(bus: Bus, letter: DeadLetter, input: object) -> Run | Non
             attempt = await _submit(bus, to, id, _next_task(own, input, letter.id))
         else:
             # The first id stays, so that the handler is given the same idempotency key.
-            body = {"retry_of": letter.mail_id} | fields | {"failures": 0}
+            body = {"retry_of": letter.mail_id} | fields | {"failures": 0, "gave_up": None}
             body |= {} if input is None else {"value": _stored(input)}
             await bus.mailboxes.post(Letter(letter.to, WORK, Mail(MESSAGE, id, body)))
         await drop(bus, letter.id)

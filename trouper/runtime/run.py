@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from trouper.actors.agent import facts
 from trouper.actors.kernel.parking import why_parked
-from trouper.actors.runs.facts import ENDINGS
+from trouper.actors.runs.facts import ENDINGS, RunParked
 from trouper.actors.runs.result import Result
 from trouper.actors.runs.task import CANCEL, PAUSE, RESUME, id_is_taken, order, was_pruned
 from trouper.bus.address import Address, given_id
@@ -120,6 +120,8 @@ class Run:
                 while announced := await feed.next():
                     if self._is_last(announced[0]):
                         return summary.result_in(announced[0])
+                    if announced[0].type == RunParked.type:
+                        break
 
     async def stream(self, after: str | None = None) -> AsyncGenerator[Event]:
         """The run's events, from its start or from any event's cursor, to its end.

@@ -145,7 +145,7 @@ class Worker:
             started=self._started,
             version=_version(),
             hosts={name: kind.kind for name, kind in self.kinds.items()},
-            problems=host.problems,
+            problems=host.all_problems(),
             concurrency=self._settings.concurrency,
             active=len(host.active),
             draining=host.draining,

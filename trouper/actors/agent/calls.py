@@ -145,7 +145,7 @@ class Calls:
             elif spec.on_crash == "ask":
                 yield self._question(turn, running)
         elif outcome.error is not None:
-            yield self._failed(turn, running, outcome.error)
+            yield self._failed(turn, running, outcome.error, bool(turn.stopping) and self._may_repeat(running))
         else:
             final = bool(spec and spec.final)
             yield facts.ToolReturned(run_id=turn.id, id=id, tool=name, result=outcome.result, final=final)
@@ -161,15 +161,19 @@ class Calls:
                 yield self._cut_short(turn, each)
 
     def _cut_short(self, turn: Turn, call: OpenCall) -> facts.ToolFailed:
-        spec, _ = self.tools().get(call.call.name, (None, None))
-        is_safe = not call.attempts or (spec is not None and spec.on_crash == "retry")
+        is_safe = not call.attempts or self._may_repeat(call)
         return self._failed(
             turn, call, _UNKNOWN if call.attempts else "The run stopped before this call began.", is_safe
         )
 
+    def _may_repeat(self, call: OpenCall) -> bool:
+        spec, _ = self.tools().get(call.call.name, (None, None))
+        return spec is not None and spec.on_crash == "retry"
+
     def give_up(self, turn: Turn) -> Decisions:
         for running in turn.calls_in(Phase.RUNNING):
-            yield self._failed(turn, running, "The run stopped and this call did not answer. Its outcome is unknown.")
+            error = "The run stopped and this call did not answer. Its outcome is unknown."
+            yield self._failed(turn, running, error, self._may_repeat(running))
 
     def _question(self, turn: Turn, call: OpenCall) -> facts.ApprovalAsked:
         return facts.ApprovalAsked(

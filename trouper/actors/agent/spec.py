@@ -120,7 +120,8 @@ class AgentSpec:
         if self.input is not str:
             return task.model_copy(update={"input": self._check("input", self.input, task.input)})
         if not isinstance(task.input, str):
-            raise UsageError(f"{self.name!r} takes text as input. Send text, or declare Agent(input=TYPE).")
+            how = "Name the column or key that holds it `input`" if task.group else "Send text"
+            raise UsageError(f"{self.name!r} takes text as input. {how}, or declare Agent(input=TYPE).")
         if not task.input.strip() and not task.attachments:
             raise UsageError(f"The input for {self.name!r} is empty. Send some text.")
         return task
@@ -131,7 +132,9 @@ class AgentSpec:
             if self.context is not Any:
                 self._check("context", self.context, accepted.context)
         except UsageError as error:
-            return f"This worker's code does not fit the run. {error} Deploy code that accepts it, or cancel the run."
+            return (
+                f"This worker's code does not fit the run. {str(error).rstrip('.')}. Deploy code for it, or cancel it."
+            )
         return None
 
     def _check(self, what: str, annotation: Any, value: Any) -> Any:

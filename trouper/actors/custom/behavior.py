@@ -123,7 +123,9 @@ class Custom(Behavior):
             problem = f"{self._address.name!r} is an actor, not an agent: use tell or ask."
             yield from turn_away(self._address, mail, problem)
         elif mail.id not in self._seen:
-            yield Received(id=mail.id, message=mail.body, reply_to=mail.reply_to)
+            yield (received := Received(id=mail.id, message=mail.body, reply_to=mail.reply_to))
+            if gave_up := mail.body.get("gave_up"):  # A subscription's event, whose only attempt has been made.
+                yield from _give_up(received, gave_up[0], 1, gave_up[1])
 
     def advance(self, now: float) -> Decisions:
         if self._queue and not self._handling and now >= self._retry_at:

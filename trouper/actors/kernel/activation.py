@@ -6,6 +6,7 @@ import time
 from typing import TYPE_CHECKING
 
 from trouper.actors.kernel.behavior import Kind, Refuse, TakenOver
+from trouper.actors.kernel.dead import MailRefused
 from trouper.actors.kernel.effects import Effects
 from trouper.actors.kernel.inbox import Inbox
 from trouper.actors.kernel.ledger import Draft, Ledger
@@ -217,3 +218,8 @@ class Activation:
     async def _settle(self, ledger: Ledger, draft: Draft) -> None:
         await self.inbox.settle(ledger.head.entry)
         self.host.recount(self)
+        if trouble := ledger.behavior.trouble():
+            self.host.note_trouble(self.kind.name, *trouble)
+        for type, _, data in draft.records if draft.outbox.notes else ():
+            if type == MailRefused.type:
+                log.warning("%s has a dead letter, %s. %s", self.address, data["dead_letter"], data["error"])

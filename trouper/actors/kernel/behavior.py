@@ -124,6 +124,10 @@ class Behavior(ABC):
         """When, after `now`, `advance` must be called even if nothing has happened."""
         return None
 
+    def trouble(self) -> tuple[str, float] | None:
+        """What whoever is on call should know, and until when it holds."""
+        return None
+
     def lane(self) -> str:
         """Where the wake-up for `deadline` waits for a slot."""
         return WORK

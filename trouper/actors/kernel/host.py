@@ -1,6 +1,8 @@
 """The actors that are active in one process, and the tickets that keep them there."""
 
 import asyncio
+import logging
+import time
 from typing import Self
 
 from cachetools import TTLCache
@@ -20,6 +22,7 @@ from trouper.bus.streams import Stored
 from trouper.bus.tickets import Ticket
 from trouper.loops import cancel
 
+log = logging.getLogger("trouper")
 _MAX_TICKETS = 1024  # For one actor. Others' offers beyond this go back to the broker.
 _SHELF_BYTES, _SHELF_SECONDS = 32 * 2**20, 10
 
@@ -40,6 +43,7 @@ class Host:
         self.quarantine = Quarantine(timing, self.active.values())
         self.kept: set[str] = set()  # Deliveries to keep alive, besides the actors' tickets.
         self.problems: dict[str, str] = {}  # What is wrong with each component that is not well.
+        self._troubles: dict[str, tuple[str, float]] = {}  # Those that pass by themselves, and when.
         self.deps = deps
         self._tasks: dict[Activation, asyncio.Task[None]] = {}
         self._visits: set[asyncio.Task[None]] = set()
@@ -121,6 +125,15 @@ class Host:
             ledger = Ledger(kind, head.address, deps)
         await ledger.catch_up(self.bus.journal, head)
         return ledger
+
+    def note_trouble(self, name: str, trouble: str, until: float) -> None:
+        if until > time.time():
+            if name not in self.all_problems():
+                log.warning("%s: %s", name, trouble)
+            self._troubles[name] = trouble, max(until + self.timing.lease, self._troubles.get(name, ("", 0))[1])
+
+    def all_problems(self) -> dict[str, str]:
+        return {name: text for name, (text, until) in self._troubles.items() if until > time.time()} | self.problems
 
     def shelve(self, ledger: Ledger) -> None:
         if ledger.behavior.expects_more():

@@ -110,7 +110,9 @@ class Intake(Pump):
 
     async def _has_begun(self, pulled: Pulled) -> bool:
         address, lane = self._bus.mailboxes.route(pulled.stored)
-        return (await self._bus.journal.head(address)).entry.has_taken(Position(lane, pulled.stored.seq))
+        head = await self._bus.journal.head(address)
+        is_overtaken = head.seq and address.session is None  # As by a cancel, so that taking it starts nothing.
+        return bool(is_overtaken) or head.entry.has_taken(Position(lane, pulled.stored.seq))
 
     async def _serve_control(self, puller: Puller) -> None:
         while True:

@@ -9,7 +9,7 @@ Only the last trial, which can convict, shares the process with no other suspect
 """
 
 import asyncio
-import time
+import logging
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
@@ -20,6 +20,7 @@ from trouper.loops import within
 if TYPE_CHECKING:
     from trouper.actors.kernel.activation import Activation
 
+log = logging.getLogger("trouper")
 SUSPECT, POISON = 2, 5
 _LAST = POISON - 1
 
@@ -66,22 +67,24 @@ class Quarantine:
     async def run(self) -> None:
         while True:
             await self._until(self._next)
-            began = time.monotonic()
+            await asyncio.sleep(self._timing.beat / 4)  # Other work has its turn, and the rest of the suspects come in.
             self.is_lifted.clear()
             if suspect := self._next():
                 await self._try(suspect)
             self.is_lifted.set()
             for activation in self._active:
                 activation.stir()
-            await asyncio.sleep(min(time.monotonic() - began, self._timing.beat))  # Other work has its turn.
 
     def _next(self) -> "Activation | None":
         if any(crashes >= _LAST for crashes in self._in_flight.values()):
             return None
-        return next((each for each, crashes in self._waiting.items() if crashes < _LAST or not self._in_flight), None)
+        ready = (each for each, crashes in self._waiting.items() if crashes < _LAST or not self._in_flight)
+        return max(ready, key=self._waiting.__getitem__, default=None)  # One is convicted before the next is tried.
 
     async def _try(self, suspect: "Activation") -> None:
-        patience = self._timing.lease / 2 * 4 ** (self._waiting[suspect] - SUSPECT)
+        crashes = self._waiting[suspect]
+        log.warning("%s has been lost with %d workers in a row, so it is started alone.", suspect.address, crashes)
+        patience = self._timing.lease / 2 * 4 ** (crashes - SUSPECT)
         others = [each for each in self._active if each not in self._in_flight]  # Those have been waited for.
         await within(patience, self._until(lambda: not any(each.is_busy for each in others)))
         self._on_trial = suspect

@@ -234,6 +234,10 @@ class Runner(Behavior, Generic[T]):
         """When the run has a move of its own to make, or 0."""
         return 0
 
+    def trouble(self) -> tuple[str, float] | None:
+        parked = self.runs.turn.parked if self.runs.turn else None
+        return (f"Runs are parked. {parked.reason}", parked.until) if parked else None
+
     def lane(self) -> str:
         task = self.runs.turn.start if self.runs.turn else self.runs.next_due(float("inf"))
         return ranked(WORK, task.priority) if task else WORK

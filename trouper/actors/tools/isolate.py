@@ -16,6 +16,7 @@ from typing import Any
 
 import msgpack
 
+importing = threading.Event()
 _sending = threading.Lock()
 _worker: list[socket.socket] = []
 
@@ -41,6 +42,14 @@ async def _awaited(result: Awaitable[Any]) -> Any:
     return await result
 
 
+def _load(sent: bytes) -> Any:
+    importing.set()
+    try:
+        return pickle.loads(sent)
+    finally:
+        importing.clear()
+
+
 def _call(sent: bytes, loop: asyncio.Runner) -> tuple[str, object]:
     from pydantic_core import to_json
 
@@ -48,7 +57,7 @@ def _call(sent: bytes, loop: asyncio.Runner) -> tuple[str, object]:
     from trouper.values import plain
 
     try:
-        result = pickle.loads(sent)()
+        result = _load(sent)()
         result = loop.run(_awaited(result)) if inspect.isawaitable(result) else result
     except BaseException as error:  # noqa: BLE001 - The model is told.
         return "raised", explain(error)

@@ -4,8 +4,10 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
+from trouper.actors.tools.isolate import importing
 from trouper.bus.access import Access
 from trouper.bus.bus import Bus
+from trouper.errors import UsageError
 from trouper.runtime.broker.embedded import Embedded
 from trouper.runtime.settings import Settings
 
@@ -13,6 +15,11 @@ from trouper.runtime.settings import Settings
 @asynccontextmanager
 async def reach(settings: Settings) -> AsyncIterator[Access]:
     """The embedded broker, if that is the one, stays up while the block lasts."""
+    if importing.is_set():
+        raise UsageError(
+            "An isolated tool's module starts work when it is imported, and its process has to import it. "
+            'Put that under `if __name__ == "__main__":`.'
+        )
     if access := settings.access:
         yield access
         return

@@ -146,7 +146,7 @@ def parse_address(text: str) -> tuple[str, int]:
         parts = urlsplit(f"//:{text}" if text.isdigit() else f"//{text.removeprefix('nats://')}")
         return parts.hostname or _LOOPBACK, parts.port or 0
     except ValueError:
-        raise UsageError(f"{text!r} is not an address. Write it as HOST:PORT, such as 0.0.0.0:4222.") from None
+        raise UsageError(f"{text!r} is not an address. Write it as HOST:PORT, such as 0.0.0.0:8080.") from None
 
 
 def _any_port(host: str, preferred: int) -> int:

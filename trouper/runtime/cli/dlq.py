@@ -60,6 +60,8 @@ async def retry(
     letters = await _chosen(client, ids, every)
     if input is not None and len(letters) > 1:
         fail("--input corrects one letter at a time.")
+    if not letters:
+        output.note("No dead letters.")
     left = 0
     for letter in letters:
         corrected = json_option(input, "--input") if letter.kind == "message" else input
@@ -79,8 +81,9 @@ async def retry(
 @with_client
 async def drop(client: "Client", ids: Letters = None, every: All = False) -> None:
     """Delete dead letters. Their runs stay, until they are pruned."""
-    for letter in await _chosen(client, ids, every):
+    for letter in (letters := await _chosen(client, ids, every)):
         await client.drop_dead_letter(letter.id)
+    output.note(f"Dropped {len(letters):,}.")
 
 
 async def _chosen(client: "Client", ids: list[str] | None, every: bool) -> list["DeadLetter"]:

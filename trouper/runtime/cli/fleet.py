@@ -111,7 +111,8 @@ async def prune(
         return output.say_json(pruned)
     verb = "Would prune" if dry_run else "Pruned"
     output.say(
-        f"{verb} {pruned.runs:,} runs and {pruned.groups:,} groups: {pruned.bytes / 2**20:,.1f} MiB of journals."
+        f"{verb} {pruned.runs:,} runs and {pruned.groups:,} groups that ended before "
+        f"{output.clock(pruned.before)}: {pruned.bytes / 2**20:,.1f} MiB of journals."
     )
     for name in pruned.held_back_by:
         output.note(f"More is kept until {name} has read it. If that is no longer wanted: trouper unsubscribe {name}")

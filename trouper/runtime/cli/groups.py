@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Typer
+from typer import Argument, Option, Typer
 
 from trouper.runtime.cli import output
 from trouper.runtime.cli.command import Json, fail, with_client
@@ -51,6 +51,8 @@ def _print(groups: list["GroupInfo"], as_json: bool) -> None:
     )
     headings = ("GROUP", "AGENT", "CREATED", "TOTAL", "PENDING", "COMPLETED", "FAILED", "CANCELLED")
     output.table(headings, rows, if_empty="No groups.")
+    if not all(each.is_whole for each in groups):
+        output.note("A + marks a group that is still being submitted, or was cut short.")
 
 
 @app.command()
@@ -86,7 +88,12 @@ async def cancel(client: "Client", id: GroupId, as_json: Json = False) -> None:
 
 @app.command()
 @with_client
-async def retry(client: "Client", id: GroupId, as_json: Json = False) -> None:
+async def retry(
+    client: "Client",
+    id: GroupId,
+    cancelled: Annotated[bool, Option("--cancelled", help="Those that were cancelled too.")] = False,
+    as_json: Json = False,
+) -> None:
     """Make the next attempt at every run that has failed."""
-    count = await client.group(id).retry()
+    count = await client.group(id).retry(cancelled=cancelled)
     output.say(output.to_json({"id": id, "retrying": count}) if as_json else f"Retrying {count:,} runs.")

@@ -38,6 +38,12 @@ def note(text: str) -> None:
     print(as_text(text), file=sys.stderr, flush=True)
 
 
+def hint(text: str) -> None:
+    """For a person at a terminal, and not for a log."""
+    if sys.stderr.isatty():
+        note(text)
+
+
 def whole(value: object) -> str:
     import pydantic_core
 

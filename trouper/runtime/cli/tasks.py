@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Argument, Option
 
+from trouper.bus.address import new_id
 from trouper.runtime.cli import groups, output
 from trouper.runtime.cli.command import Json, fail, json_option, with_client
 
@@ -63,10 +64,11 @@ async def submit(
     if (text is None) == (file is None) or (file and session):
         fail("Give the input, or else --from FILE, which takes no --session.")
     if file is not None:
+        options["id"] = id = id or new_id()
+        output.hint(f"The group is {id}. If this is cut short, the same command with `--id {id}` carries on.")
         group = await _submit_file(client, name, file, options)
         if not wait:
             return await _print_id(client, name, group.id, as_json)
-        output.note(f"The group is {group.id}. If you leave, `trouper groups results {group.id}` picks it up.")
         return await groups.follow(client, group, as_json)
     try:
         text = sys.stdin.buffer.read().decode("utf-8-sig") if text == "-" else text
@@ -99,6 +101,7 @@ async def _print_id(client: "Client", name: str, id: str, as_json: bool) -> None
 
 
 async def print_result(run: "Run", as_json: bool) -> None:
+    output.hint(f"Waiting for {run.id}, which goes on if you leave.")
     result = await run.result()
     if as_json:
         output.say_json({"id": run.id, **result.model_dump()})

@@ -6,6 +6,7 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import AsyncExitStack
+from functools import partial
 from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Argument, Option
@@ -114,6 +115,7 @@ async def _supervise(
     """The app is never imported here, so nothing that it does can take the supervisor down."""
     import asyncio
 
+    from trouper.actors.kernel import dead
     from trouper.loops import cancel
     from trouper.runtime.broker import open_bus
     from trouper.runtime.processes import Processes
@@ -125,9 +127,9 @@ async def _supervise(
     drain = settings.drain_timeout + 2 * _EXIT_WAIT
     processes = Processes(command, environment, policy, silence=4 * settings.grace, drain=drain)
     async with AsyncExitStack() as stack:
-        await stack.enter_async_context(open_bus(settings))  # An embedded broker stays up between restarts.
+        bus = await stack.enter_async_context(open_bus(settings))  # An embedded broker stays up between restarts.
         await _serve_probes(stack, health, processes.is_ready)
-        supervising = asyncio.create_task(processes.supervise(count))
+        supervising = asyncio.create_task(processes.supervise(count, partial(bus.notes.count, dead.topic("*"))))
         try:
             await asyncio.shield(supervising)
         except asyncio.CancelledError:
