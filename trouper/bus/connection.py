@@ -108,6 +108,16 @@ class Connection:
         version = self.client.connected_server_version
         return version.major, version.minor, version.patch
 
+    @property
+    def is_clustered(self) -> bool:
+        """Whether the server runs JetStream, and names a cluster."""
+        info = self.client._server_info
+        return bool(info.get("jetstream") and info.get("cluster"))
+
+    @property
+    def servers_listed(self) -> int:
+        return len(self._servers)
+
     def new_inbox(self) -> str:
         return f"{self._inbox}own.{next(self._numbers)}"
 
