@@ -89,7 +89,16 @@ class Connection:
     async def open(self) -> None:
         """Connect, or say why not. Only this first attempt can fail."""
         await self.subscribe(self._inbox + "*", self._on_reply)
-        await self._connect()
+        try:
+            await self._connect()
+        except BrokerError:
+            # nats-py passes over a server that is down, but not one that accepts and then stalls or hangs up.
+            for server in self._servers if len(self._servers) > 1 else ():
+                with suppress(BrokerError):
+                    await self._connect([server])
+                    break
+            else:
+                raise
         self._keeper.append(asyncio.create_task(self._keep(), name="trouper-connection"))
 
     async def close(self) -> None:
@@ -174,7 +183,7 @@ class Connection:
         if (answer := self._requests.get(inbox)) and not answer.done():
             answer.set_result(message)
 
-    async def _connect(self) -> None:
+    async def _connect(self, servers: list[str] | None = None) -> None:
         client, lost = _Client(), asyncio.Event()
         cause: Exception | None = None
 
@@ -190,7 +199,7 @@ class Connection:
 
         try:
             await client.connect(
-                list(self._servers),
+                list(servers or self._servers),
                 token=self._token,
                 name="trouper",
                 allow_reconnect=False,
