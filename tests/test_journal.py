@@ -9,7 +9,7 @@ import trouper
 from tests.support.broker import free_port
 from tests.support.waiting import first, logged, types, until
 from trouper import Agent, BrokerError, StoreFull, Toolset, Unreadable
-from trouper.bus import connection, streams
+from trouper.bus import connection, provisioning
 from trouper.bus.address import Address
 from trouper.bus.connection import Connection, Unavailable
 from trouper.bus.journal import Entry, Fenced, Journal, Record
@@ -192,5 +192,5 @@ async def test_a_broker_that_cannot_be_used_is_named_with_the_fix(start_broker, 
         assert ("refused the token" in message, "hunter2" in message) == (True, False)
     async with trouper.connect(token="right"), trouper.connect(os.environ["NATS_URL"].replace("//", "//right@")):
         pass
-    monkeypatch.setattr(streams, "_OLDEST_SERVER", (99, 0, 0))
+    monkeypatch.setattr(provisioning, "_OLDEST_SERVER", (99, 0, 0))
     assert "Upgrade it" in await refusal(token="right")

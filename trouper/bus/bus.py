@@ -16,10 +16,10 @@ from trouper.bus.tickets import Tickets
 
 
 class Bus:
-    def __init__(self, url: str, *, namespace: str, token: str | None = None) -> None:
+    def __init__(self, url: str, *, namespace: str, token: str | None = None, replicas: int | None = None) -> None:
         self.subjects = subjects = Subjects(namespace)
         self.connection = connection = Connection(url, token)
-        self.streams = streams = Streams(connection, subjects)
+        self.streams = streams = Streams(connection, subjects, replicas)
         blobs = Blobs(streams, subjects.blob_bucket)
         envelopes = Envelopes(blobs)
         self.journal = Journal(streams, subjects, envelopes)

@@ -84,15 +84,24 @@ class Puller:
 
     async def _arrive(self, message: Msg) -> None:
         if message.reply:
-            _, seq, number, nanoseconds, behind = map(int, _numbers(message.reply))
-            stored = Stored(message.subject, seq, nanoseconds // 1000 / 1e6, message.data)
-            self._arrived.append(Pulled(stored, message.reply, number, behind))
+            ack_subject, subject = self._subjects_of(message)
+            _, seq, number, nanoseconds, behind = map(int, _numbers(ack_subject))
+            stored = Stored(subject, seq, nanoseconds // 1000 / 1e6, message.data)
+            self._arrived.append(Pulled(stored, ack_subject, number, behind))
             self._owed = max(self._owed - 1, 0)
         elif message.headers and message.subject == f"{self._inbox}.{self._requests}":
             status, reason = message.headers.get("Status"), message.headers.get("Description", "")
             self._broken |= status not in ("404", "408") and reason not in _SPENT
             self._owed = 0
         self._changed.set()
+
+    def _subjects_of(self, message: Msg) -> tuple[str, str]:
+        """Servers pass the two on as ACK@SUBJECT, and cut that at its last `@`, which may be the subject's own."""
+        ack_subject, is_miscut, start = message.reply.partition("@")
+        if not is_miscut:
+            return ack_subject, message.subject
+        is_uncut = message.subject.startswith(self._inbox)  # They leave it whole if it ends in one.
+        return ack_subject, start if is_uncut else f"{start}@{message.subject}"
 
 
 def deliveries(ack_subject: str) -> int:

@@ -50,10 +50,14 @@ async def replay(
 ) -> AsyncGenerator[Stored]:
     """Messages after a sequence or from a time. With `follow`, it goes on for ever.
 
-    The position is kept here and not in the broker: at any doubt, a new consumer starts from it.
+    The position is kept here and not in the broker: at any doubt, a new consumer starts from it. On a cluster,
+    a consumer may sit on a replica that is behind. It then starts too early, and runs dry too soon.
     """
     connection = streams.connection
     while True:
+        last = None if follow else await streams.last(stream, subject)  # From the leader.
+        if not (follow or _comes_after(last, start)):
+            return
         config = {"filter_subject": subject, "ack_policy": "none", **_starting(start)}
         config |= {"mem_storage": True, "num_replicas": 1, "inactive_threshold": 30 * 10**9}
         made = await streams.api(f"CONSUMER.CREATE.{stream}", {"stream_name": stream, "config": config})
@@ -64,15 +68,24 @@ async def replay(
                     for count, pulled in enumerate(batch, count + 1):  # noqa: B020
                         if pulled.number != count:
                             raise PullBroken
-                        start = pulled.stored.seq
-                        yield pulled.stored
+                        if _comes_after(pulled.stored, start):
+                            start = pulled.stored.seq
+                            yield pulled.stored
                     if not follow and not batch[-1].behind:
                         break
-                return
+                if not _comes_after(last, start):
+                    return
         except PullBroken:
-            await asyncio.sleep(0.05)
+            pass
         finally:
             await connection.publish(f"$JS.API.CONSUMER.DELETE.{stream}.{made['name']}", reply="_INBOX.none")
+        await asyncio.sleep(0.05)
+
+
+def _comes_after(stored: Stored | None, start: int | datetime) -> bool:
+    if stored is None:
+        return False
+    return stored.time >= start.timestamp() if isinstance(start, datetime) else stored.seq > start
 
 
 def _starting(start: int | datetime) -> dict[str, object]:

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import logging
+import math
 import time
 from base64 import b64decode
 from collections.abc import Awaitable, Callable
@@ -13,29 +14,26 @@ from pydantic_core import from_json, to_json
 
 from trouper.bus.address import Address
 from trouper.bus.connection import Connection, NoResponders, Unavailable
+from trouper.bus.provisioning import Provisioning
+from trouper.bus.refusals import (
+    NO_MESSAGE,
+    NO_STREAM,
+    NOT_DELETED,
+    SEQUENCE_GONE,
+    WRONG_SEQUENCE,
+    Refused,
+    refusal,
+    will_pass,
+)
 from trouper.bus.subjects import Subjects
-from trouper.errors import BrokerError, StoreFull
+from trouper.errors import StoreFull
 
+__all__ = ["WRONG_SEQUENCE", "Refused", "Stored", "Streams", "refusal", "wait_for_room"]
 T = TypeVar("T")
 log = logging.getLogger("trouper")
-NO_MESSAGE, NOT_DELETED, NO_STREAM, WRONG_SEQUENCE = 10037, 10057, 10059, 10071
-_SEQUENCE_GONE = 10043
-_IN_USE = 10058
-_FULL = {10002, 10023, 10047, 10077}
-_BUSY = {10008, 10118, 10158, 10164}
-_OLDEST_SERVER = (2, 9, 10)
-
-
-class Refused(BrokerError):
-    def __init__(self, code: int | None, description: str | None) -> None:
-        super().__init__(f"The broker refused a request: {description} (error {code}).")
-        self.code = code
-
-
-def refusal(code: int | None, description: str | None) -> BrokerError:
-    if code in _FULL:
-        return StoreFull(f"The broker's store is full ({description}). Give it more room, or let queued tasks finish.")
-    return Refused(code, description)
+_ID = "Nats-Msg-Id"
+_LONGEST_PAUSE = 1.0
+_WORRYING_SECONDS = 15  # Longer than an election.
 
 
 async def wait_for_room(address: Address, write: Callable[[], Awaitable[T]], *, patient: bool = True) -> T:
@@ -60,36 +58,23 @@ class Stored(NamedTuple):
 
 
 class Streams:
-    def __init__(self, connection: Connection, subjects: Subjects) -> None:
+    """New streams get `replicas` copies: by default three on a cluster, and one on a single server."""
+
+    def __init__(self, connection: Connection, subjects: Subjects, replicas: int | None = None) -> None:
         self.connection = connection
-        self._subjects = subjects
+        self._provisioning = Provisioning(self, subjects, replicas)
+        self._stalled_since: float | None = None
+        self._warned_at = -math.inf
+
+    @property
+    def stalled_for(self) -> float:
+        """How long the broker has given no definite answer. A cluster without a quorum is far from silent."""
+        return 0 if self._stalled_since is None else time.monotonic() - self._stalled_since
 
     async def prepare(self) -> None:
         """Check the server, and create whichever of the namespace's streams it lacks."""
-        url = self.connection.url
-        if self.connection.server_version < _OLDEST_SERVER:
-            raise BrokerError(f"The broker at {url} is older than NATS 2.9.10. Upgrade it.")
-        try:
-            await self.connection.request("$JS.API.INFO")
-        except NoResponders:
-            raise BrokerError(f"The broker at {url} has no JetStream. Start it with `-js`.") from None
-        except Unavailable:
-            raise BrokerError(f"JetStream at {url} does not answer. Check this user's permissions.") from None
-        await self._create_streams()
-
-    async def _create_streams(self) -> None:
-        """One that exists stays as it is, since an operator may have tuned it."""
-        journal = await self.api(f"STREAM.INFO.{self._subjects.journal_stream}", unless={NO_STREAM})
-        for config in self._subjects.streams():
-            name = config["name"]
-            if await self.api(f"STREAM.INFO.{name}", unless={NO_STREAM}):
-                continue
-            if config.get("retention") == "workqueue" and journal and journal["state"]["messages"]:
-                # It was deleted. If it counted from 1 again, the journal's cursors would pass over new mail.
-                if self.connection.server_version < (2, 10):
-                    raise BrokerError(f"The stream {name} was deleted. Restore it, or upgrade to NATS 2.10.")
-                config["first_seq"] = time.time_ns() // 1000
-            await self.api(f"STREAM.CREATE.{name}", config, unless={_IN_USE})
+        await self._provisioning.check_server()
+        await self._provisioning.create_streams()
 
     async def api(self, path: str, body: object = None, *, unless: set[int] | None = None) -> dict[str, Any]:
         """Call the JetStream API. An error whose code is in `unless` gives an empty answer."""
@@ -102,27 +87,47 @@ class Streams:
     async def _call(
         self, subject: str, data: bytes, headers: dict[str, str] | None, unless: set[int] | None
     ) -> dict[str, Any]:
-        pause = 0.02
+        pause, began = 0.02, time.monotonic()
         while True:
+            is_lasting = pause == _LONGEST_PAUSE
             try:
                 answer: dict[str, Any] = from_json(await self.connection.request(subject, data, headers))
             except NoResponders:
-                if headers and pause == 1:  # No election is this slow to start: was the store replaced?
-                    await self._create_streams()
+                why = "nothing listens there"
+                if headers and is_lasting:  # Is this an election, or was the store replaced?
+                    await self._provisioning.create_streams()
             except Unavailable:
+                why = "no answer"
                 await self.connection.up.wait()
             else:
-                if "error" not in answer:
-                    return answer
-                code = answer["error"].get("err_code")
-                if unless and code in unless:
-                    return {}
-                if code == NO_STREAM:
-                    await self._create_streams()
-                if code not in _BUSY and (code != NO_STREAM or pause == 1):
-                    raise refusal(code, answer["error"].get("description"))
+                error = answer.get("error", {})
+                code, why = error.get("err_code"), error.get("description") or _doubt(subject, answer)
+                if not why or (unless and code in unless):
+                    self._stalled_since = None
+                    return {} if error else answer
+                if not error:
+                    if (
+                        headers and is_lasting
+                    ):  # A write that was lost keeps its id for minutes. Receivers drop repeats.
+                        headers = {**headers, _ID: f"{headers[_ID]}+"}
+                elif code == NO_STREAM and self.connection.is_clustered:
+                    if is_lasting:  # A server that is starting says this of a stream that it has yet to load.
+                        await self._provisioning.create_streams()
+                elif code == NO_STREAM and not is_lasting:
+                    await self._provisioning.create_streams()
+                elif not will_pass(subject, code, why):
+                    self._stalled_since = None
+                    raise refusal(code, why)
+            self._note_delay(subject, why, began)
             await asyncio.sleep(pause)
-            pause = min(2 * pause, 1)
+            pause = min(2 * pause, _LONGEST_PAUSE)
+
+    def _note_delay(self, subject: str, why: str, began: float) -> None:
+        now = time.monotonic()
+        self._stalled_since = self._stalled_since or began
+        if now - began > _WORRYING_SECONDS and now - self._warned_at > 60 and self.connection.is_clustered:
+            self._warned_at = now
+            log.warning("Still waiting for the broker's cluster (%s: %s). Are all of its servers up?", subject, why)
 
     async def next(self, stream: str, subject: str, after: int) -> Stored | None:
         return await self._get(stream, {"seq": after + 1, "next_by_subj": subject})
@@ -142,10 +147,19 @@ class Streams:
         return Stored(found["subject"], found["seq"], stored_at, b64decode(found.get("data", "")))
 
     async def delete(self, stream: str, seq: int) -> None:
-        gone = {NO_MESSAGE, NOT_DELETED, _SEQUENCE_GONE}
+        gone = {NO_MESSAGE, NOT_DELETED, SEQUENCE_GONE}
         await self.api(f"STREAM.MSG.DELETE.{stream}", {"seq": seq, "no_erase": True}, unless=gone)
 
     async def state(self, stream: str) -> dict[str, int]:
         """Among others: `messages`, `bytes`, `first_seq` and `last_seq`."""
         state: dict[str, int] = (await self.api(f"STREAM.INFO.{stream}"))["state"]
         return state
+
+
+def _doubt(subject: str, answer: dict[str, Any]) -> str:
+    """Why an answer that is not an error cannot be relied on. Only a cluster gives these."""
+    if answer.get("duplicate") and not answer.get("seq"):
+        return "the first copy of this write is not committed, and may never be"
+    if subject.startswith("$JS.API.STREAM.INFO.") and "cluster" in answer and not answer["cluster"].get("leader"):
+        return "the stream has no leader, and a replica may be behind"
+    return ""
