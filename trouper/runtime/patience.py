@@ -18,7 +18,7 @@ async def patience(bus: Bus, advice: str = "") -> AsyncIterator[None]:
 
     def look(heard: int) -> None:
         nonlocal timer
-        if heard == connection.heard:
+        if heard == connection.heard or bus.streams.stalled_for > 0.9 * SECONDS:
             limit.reschedule(loop.time())
         else:
             timer = loop.call_later(SECONDS, look, connection.heard)
