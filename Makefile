@@ -4,7 +4,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: demo test check format test-install test-model bench
+.PHONY: demo test check format test-install test-model chaos chaos-short bench
 
 demo: $(READY)
 	$(BIN)/trouper demo
@@ -17,6 +17,14 @@ test-install: $(READY)
 
 test-model: $(READY)
 	$(BIN)/pytest -m real_model --model-url '$(URL)' --model-name '$(MODEL)'
+
+chaos: $(READY)
+	$(BIN)/python -m tests.chaos $(ARGS)
+
+# Six kinds of fault once each, and then the proof that the checker can fail.
+chaos-short: $(READY)
+	$(BIN)/python -m tests.chaos --seed 1 --runs 900 --faults 6 $(ARGS)
+	$(BIN)/python -m tests.chaos --seed 1 --runs 200 --faults 2 --only worker_freeze --no-fence
 
 check: $(READY)
 	$(BIN)/ruff check .
