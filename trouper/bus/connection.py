@@ -48,6 +48,11 @@ class _Client(Client):
         text, reply_to = subject.decode(errors="replace"), reply.decode(errors="replace")
         return Msg(subject=text, reply=reply_to, data=data, headers=headers, _client=self, _sid=sid)
 
+    async def _flush_pending(self, force_flush: bool = False) -> None:
+        # Between a socket's loss and noticing it, nats-py would raise this in whichever task published next.
+        with suppress(OSError, RuntimeError):
+            await super()._flush_pending(force_flush)
+
     async def _process_op_err(self, e: Exception) -> None:
         # nats-py would flush this to the broken socket, fail, and leave the client half closed.
         self._pending, self._pending_data_size = [], 0
