@@ -3,22 +3,22 @@
 import asyncio
 import os
 import re
+import signal
 import subprocess
 
-import nats
 import pytest
 from pydantic_core import to_json
 
-import trouper
 from tests.support.cluster import CONFIG, PASSWORD, Cluster, url_of
 from tests.support.waiting import first, logged, until
 from trouper import Agent, BrokerError
 from trouper.bus import provisioning, replay, streams
 from trouper.bus.address import Address
 from trouper.bus.bus import Bus
-from trouper.bus.connection import Connection
+from trouper.bus.connection import Connection, Unavailable
 from trouper.bus.journal import Entry, Fenced, Record
 from trouper.bus.pull import Puller
+from trouper.loops import new_loop
 from trouper.runtime import patience
 from trouper.testing import ScriptedModel, call
 
@@ -92,25 +92,18 @@ async def test_racing_writers_have_one_winner_and_a_run_completes_when_the_leade
     assert "parked" not in caplog.text
 
 
-async def test_any_session_is_served_through_any_server(cluster, namespace, serve):
-    """Two of the three must have their deliveries passed on, which garbles a subject that has an @ in it."""
-    tails = ["echo", "echo.@solo", "echo.ada@example", "echo.a@b@"]
-    async with await nats.connect(cluster.url.split(",")) as plain:
-        for node in cluster.nodes:
-            url, answers = url_of([node.port]), await plain.subscribe(node.name)
-            async with (
-                trouper.Worker(Agent("echo", model=ScriptedModel("Hi.")), url=url),
-                Bus(url, namespace=namespace),
-            ):
-                for tail in tails:
-                    task = (
-                        f'{{"input": "Hi", "reply_to": "{node.name}", "id": "{"solo" if ".@" in tail else node.name}"}}'
-                    )
-                    await plain.request(f"{namespace}.task.{tail}", task.encode())
-                    assert b'"output":"Hi."' in (await answers.next_msg(None)).data
-            async with trouper.connect(url) as client:
-                sessions = {event.session async for event in client.tap("agent.run.after", follow=False)}
-            assert sessions == {None, "ada@example", "a@b@"}
+async def test_a_subject_with_an_at_sign_is_delivered_intact_through_any_server(cluster, bus, namespace):
+    """Two of the three must have their deliveries passed on, which garbles such a subject."""
+    (queue,) = (each for each in bus.tickets.queues("echo", 60) if each.consumer == "task_echo")
+    await bus.tickets.create(queue)
+    subjects = [f"{namespace}.task.echo.{key}" for key in ("plain", "@solo", "ada@example.org", "a@b@")]
+    for node in cluster.nodes:
+        async with Bus(url_of([node.port]), namespace=namespace) as through, through.tickets.pull(queue) as puller:
+            for subject in subjects:
+                await through.streams.store(subject, b"Hi", {"Nats-Msg-Id": node.name + subject})
+                (pulled,) = await puller.wait(1)
+                await through.connection.request(pulled.ack_subject)
+                assert pulled.stored.subject == subject
 
 
 async def test_a_write_is_not_acknowledged_until_a_quorum_has_it(cluster, namespace, monkeypatch):
@@ -193,6 +186,27 @@ async def test_a_server_that_accepts_and_hangs_up_is_passed_over_at_start(namesp
         for _ in range(10):  # The order is random.
             async with Bus(url, namespace=namespace) as bus:
                 assert await bus.journal.end() == 0
+
+
+def test_a_server_that_is_killed_under_a_busy_client_raises_nothing_in_it(broker):
+    """On uvloop, which workers use, a write to a socket that was reset raises `RuntimeError`."""
+
+    async def chatter(connection):
+        while await connection.publish("somewhere", b"x"):
+            await asyncio.sleep(0)
+
+    async def lose_the_server():
+        async with Bus(broker.url, namespace="busy") as bus:
+            broker.process.send_signal(signal.SIGSTOP)
+            with pytest.raises(Unavailable):  # It dies with this unread, which resets the socket.
+                await bus.connection.request(None, timeout=0.01)
+            broker.stop()
+            await asyncio.gather(*(chatter(bus.connection) for _ in range(10)))
+            broker.start()
+            return await bus.journal.end()
+
+    with asyncio.Runner(loop_factory=new_loop) as runner:
+        assert [runner.run(lose_the_server()) for _ in range(5)] == [0] * 5
 
 
 async def test_a_single_server_keeps_one_replica_and_says_so_if_asked_for_more(bus, namespace, caplog):

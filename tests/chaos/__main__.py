@@ -27,6 +27,7 @@ FAULTS = [
     "broker_restart",
     "stream_leader_freeze",
     "leader_and_worker_kill",
+    "rolling_restart",
 ]
 RUNS_A_FAULT = 250
 

@@ -68,6 +68,13 @@ class Faults:
         await self._cluster.start()
         return "all three servers"
 
+    async def rolling_restart(self):
+        """As in an upgrade. A server that stops politely has errors of its own to give."""
+        for node in self._cluster.nodes:
+            await node.stop()
+            await self._cluster.start()
+        return "each server in turn"
+
     async def leader_and_worker_kill(self):
         """The worker has to start during the election."""
         worker = await self._busy(self._chance.choice(self._fleet.workers))

@@ -52,6 +52,8 @@ class Proxy:
             with suppress(OSError):
                 while data := await reader.read(2**16):
                     await self._whole.wait()
+                    if writer.is_closing():
+                        break
                     writer.write(data)
                     await writer.drain()
             await self._whole.wait()

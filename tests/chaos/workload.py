@@ -2,11 +2,13 @@
 
 import asyncio
 import json
+import logging
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from trouper import BrokerError, TrouperError
+from trouper import BrokerError
 
+log = logging.getLogger("chaos")
 USERS = 60
 TOOLS = {"clerk": ["charge", "fetch"], "front": ["charge", "fetch", "till_charge", "till_charge", "till_fetch"]}
 
@@ -56,7 +58,8 @@ class Users:
                 for run in runs:
                     await run.result()
                     self.ended += 1
-            except TrouperError as error:
+            except Exception as error:
+                log.exception("%s failed.", job.key)
                 self.complaints.append(f"{job.key}: {error!r}")
 
     async def _submit(self, job, turn):

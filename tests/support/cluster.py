@@ -56,6 +56,10 @@ class Node:
             self.process.kill()
             self.process.wait()
 
+    async def stop(self):
+        self.process.terminate()
+        await until(lambda: not self.is_running)
+
     def freeze(self):
         self.process.send_signal(signal.SIGSTOP)
 
