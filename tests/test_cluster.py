@@ -3,13 +3,12 @@
 import asyncio
 import os
 import re
-import signal
 import subprocess
 
 import pytest
 from pydantic_core import to_json
 
-from tests.support.cluster import CONFIG, PASSWORD, Cluster, url_of
+from tests.support.cluster import CONFIG, PASSWORD, Cluster, freeze, url_of
 from tests.support.waiting import first, logged, until
 from trouper import Agent, BrokerError
 from trouper.bus import provisioning, replay, streams
@@ -197,7 +196,7 @@ def test_a_server_that_is_killed_under_a_busy_client_raises_nothing_in_it(broker
 
     async def lose_the_server():
         async with Bus(broker.url, namespace="busy") as bus:
-            broker.process.send_signal(signal.SIGSTOP)
+            freeze(broker.process)
             with pytest.raises(Unavailable):  # It dies with this unread, which resets the socket.
                 await bus.connection.request(None, timeout=0.01)
             broker.stop()

@@ -1,6 +1,7 @@
 """Three real NATS servers on loopback. Each reads deploy/nats.conf, as those of compose.yaml do."""
 
 import asyncio
+import os
 import signal
 import socket
 import subprocess
@@ -18,6 +19,11 @@ USER, PASSWORD, ROUTE_PASSWORD = "trouper", "9lives", "1e5secret"  # NATS misrea
 def free_ports(count):
     with ExitStack() as stack:
         return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+
+
+def freeze(process):
+    process.send_signal(signal.SIGSTOP)
+    os.waitpid(process.pid, os.WUNTRACED)  # Its threads run on for a moment.
 
 
 def url_of(ports):
@@ -61,7 +67,7 @@ class Node:
         await until(lambda: not self.is_running)
 
     def freeze(self):
-        self.process.send_signal(signal.SIGSTOP)
+        freeze(self.process)
 
     def thaw(self):
         self.process.send_signal(signal.SIGCONT)
