@@ -24,7 +24,7 @@ chaos: $(READY)
 # Six kinds of fault once each, and then the proof that the checker can fail.
 chaos-short: $(READY)
 	$(BIN)/python -m tests.chaos --seed 1 --runs 720 --faults 6 $(ARGS)
-	$(BIN)/python -m tests.chaos --seed 1 --runs 150 --faults 1 --only worker_freeze --no-fence
+	$(BIN)/python -m tests.chaos --seed 1 --runs 200 --faults 2 --only worker_freeze --no-fence
 
 check: $(READY)
 	$(BIN)/ruff check .

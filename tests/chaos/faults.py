@@ -29,8 +29,7 @@ class Faults:
 
     async def worker_kill(self):
         worker = await self._busy(self._chance.choice(self._fleet.workers))
-        await worker.kill()
-        await worker.start()
+        await self._replace(worker)
         return worker.name
 
     async def worker_freeze(self):
@@ -80,8 +79,7 @@ class Faults:
         worker = await self._busy(self._chance.choice(self._fleet.workers))
         node = await self._cluster.leader(STREAMS[0])
         node.kill()
-        await worker.kill()
-        await worker.start()
+        await self._replace(worker)
         await self._cluster.start()
         return f"{worker.name} and {node.name}"
 
@@ -100,9 +98,13 @@ class Faults:
         await within(2, until(lambda: self._fleet.is_in_a_call(worker)))
         return worker
 
+    async def _replace(self, worker):
+        await worker.kill()
+        await asyncio.gather(self._taken_over(worker.id, self.takeovers[worker.id]), worker.start())
+
     async def _given_up(self, worker):
-        """Wait out the grace, and until another worker has taken some of this one's work."""
-        before = self.takeovers[worker.id]
-        await asyncio.sleep(GRACE)
-        await within(TAKEOVER_WAIT, until(lambda: self.takeovers[worker.id] > before))
-        await asyncio.sleep(self._chance.uniform(0.5, 2))  # It comes back during the takeovers, or after them.
+        await asyncio.gather(self._taken_over(worker.id, self.takeovers[worker.id]), asyncio.sleep(GRACE))
+
+    async def _taken_over(self, id, before):
+        await within(TAKEOVER_WAIT, until(lambda: self.takeovers[id] > before))
+        await asyncio.sleep(self._chance.uniform(0.5, 2))  # What comes next meets the other takeovers, or follows them.
