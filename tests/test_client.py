@@ -43,7 +43,7 @@ async def test_a_task_is_kept_until_a_worker_comes_and_its_result_until_someone_
             ]
 
 
-@pytest.mark.parametrize("text", ["a.b", "*", ">", "a b\r\nPUB x 0", "\x00\x7f", "名前", "@x", "a:b/c%41", "é" * 500])
+@pytest.mark.parametrize("text", ["a.b", "*", ">", "a b\r\nPUB x 0", "\x00\x7f", "名前", "=x", "a:b/c%41", "é" * 500])
 async def test_any_text_is_a_session_or_an_id(client, serve, echo, text):
     await serve(echo)
     await (await client.submit("echo", "Other", session="a")).result()

@@ -32,7 +32,7 @@ from trouper.values import accepts
 
 log = logging.getLogger("trouper")
 # How the keys begin, as no encoded id can. An echo is the event of another event's dead letter.
-_EVENT, _ECHO = "@+event-", "@+echo-"
+_EVENT, _ECHO = "=+event-", "=+echo-"
 
 
 class Subscription:

@@ -9,7 +9,7 @@ from trouper.errors import UsageError
 
 MAX_KEY_BYTES = 1000  # Encoded, it must fit the broker's 4,096-byte protocol line.
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_-]{0,63}")
-_SOLO = "@"
+_SOLO = "="
 SYSTEM = "$"  # Begins the names of the actors that every worker hosts. No user's name can.
 
 

@@ -18,8 +18,7 @@ from trouper.bus.access import Access
 from trouper.bus.archive import Manifest, Reader, Snapshot, Writer
 from trouper.bus.bus import Bus
 from trouper.bus.connection import Connection, NoResponders, Unavailable
-from trouper.bus.restoring import mark_of
-from trouper.bus.streams import NO_STREAM, Refused, refusal
+from trouper.bus.refusals import NO_STREAM, Refused, refusal
 from trouper.bus.subjects import Subjects
 from trouper.errors import BrokerError, Conflict, NotFound, StoreFull, Unreadable, UsageError
 from trouper.loops import within
@@ -166,7 +165,7 @@ async def _be_alone(connection: Connection, subjects: Subjects) -> None:
 
 
 async def _is_marked(connection: Connection, subjects: Subjects) -> bool:
-    return bool(await _info(connection, mark_of(subjects)))
+    return bool(await _info(connection, subjects.restore_mark))
 
 
 async def _replace(
@@ -176,7 +175,7 @@ async def _replace(
         config = fresh.get(stream, fresh[subjects.journal_stream])["config"]
         return {key: config.get(key) for key in ("num_replicas", "placement")}
 
-    mark = mark_of(subjects)
+    mark = subjects.restore_mark
     await _api(connection, f"STREAM.CREATE.{mark}", {"name": mark, "storage": "file", **layout(mark)})
     try:
         for snapshot in reader.manifest.streams:
@@ -216,7 +215,7 @@ async def _make_index_durable(connection: Connection, stream: str, *, is_empty: 
 
 
 async def _wipe(connection: Connection, subjects: Subjects) -> None:
-    for name in (*_names(subjects), mark_of(subjects)):
+    for name in (*_names(subjects), subjects.restore_mark):
         await _api(connection, f"STREAM.DELETE.{name}", unless=NO_STREAM)
 
 

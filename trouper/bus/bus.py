@@ -11,7 +11,6 @@ from trouper.bus.journal import Journal
 from trouper.bus.mailboxes import Mailboxes
 from trouper.bus.notes import Notes
 from trouper.bus.replies import Replies
-from trouper.bus.restoring import refuse_if_half_restored
 from trouper.bus.room import Room
 from trouper.bus.roster import Roster
 from trouper.bus.streams import Streams
@@ -22,10 +21,9 @@ from trouper.bus.watches import Watches
 
 class Bus:
     def __init__(self, access: Access | str, *, namespace: str, replicas: int | None = None) -> None:
-        self.replicas = replicas
         self.subjects = subjects = Subjects(namespace)
         self.connection = connection = Connection(Access(access) if isinstance(access, str) else access)
-        self.streams = streams = Streams(connection, subjects)
+        self.streams = streams = Streams(connection, subjects, replicas)
         self.blobs = blobs = Blobs(streams, subjects)
         envelopes = Envelopes(blobs)
         self.journal = Journal(streams, subjects, envelopes)
@@ -41,7 +39,6 @@ class Bus:
     async def __aenter__(self) -> Self:
         await self.connection.open()
         try:
-            await refuse_if_half_restored(self.streams, self.subjects)
             await self.streams.prepare()
         except BaseException:
             await self.connection.close()

@@ -98,6 +98,14 @@ class Connection:
         version = self.client.connected_server_version
         return version.major, version.minor, version.patch
 
+    @property
+    def is_clustered(self) -> bool:
+        return self.client.is_clustered
+
+    @property
+    def servers_listed(self) -> int:
+        return len(self._access.servers())
+
     def new_inbox(self) -> str:
         return f"{self._inbox}own.{next(self._numbers)}"
 

@@ -106,6 +106,11 @@ class Link(Client):
         await self.close()
         await asyncio.sleep(0)  # nats-py cancels its tasks, and does not wait for them.
 
+    @property
+    def is_clustered(self) -> bool:
+        """Whether the server runs JetStream, and names a cluster."""
+        return bool(self._server_info.get("jetstream") and self._server_info.get("cluster"))
+
     def advertised(self) -> list[Server]:
         """The servers of this one's cluster.
 
@@ -195,6 +200,11 @@ class Link(Client):
         # Anyone may publish to a subject that is not UTF-8, and nats-py would stop reading for good.
         text, reply_to = subject.decode(errors="replace"), reply.decode(errors="replace")
         return Msg(subject=text, reply=reply_to, data=data, headers=headers, _client=self, _sid=sid)
+
+    async def _flush_pending(self, force_flush: bool = False) -> None:
+        # Between a socket's loss and noticing it, nats-py would raise this in whichever task published next.
+        with suppress(OSError, RuntimeError):
+            await super()._flush_pending(force_flush)
 
     async def _process_op_err(self, e: Exception) -> None:
         self._drop()

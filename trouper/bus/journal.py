@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 from trouper.bus.address import Address
 from trouper.bus.envelope import Envelopes, blob_of
 from trouper.bus.mail import Outbox, Position
+from trouper.bus.refusals import WRONG_SEQUENCE, Refused
 from trouper.bus.replay import replay, scan
-from trouper.bus.streams import WRONG_SEQUENCE, Refused, Stored, Streams, wait_for_room
+from trouper.bus.streams import Stored, Streams, wait_for_room
 from trouper.bus.subjects import Subjects
 from trouper.errors import Unreadable
 

@@ -87,7 +87,7 @@ class Mailboxes:
         # Another program's task with no session goes to an actor of its own, which its id must lead to.
         is_astray = not (is_sealed or opened.fault or address.session)
         if is_astray and address != Address.solo(address.name, opened.mail.id):
-            fault = "A session in a subject is UTF-8 of at most 1,000 bytes. Percent-encode '*', '>' and a leading '@'."
+            fault = "A session in a subject is UTF-8 of at most 1,000 bytes. Percent-encode '*', '>' and a leading '='."
             return opened._replace(fault=fault)
         return opened
 

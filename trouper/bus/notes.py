@@ -8,8 +8,9 @@ from trouper.bus.address import new_id
 from trouper.bus.census import subject_counts
 from trouper.bus.envelope import Envelopes
 from trouper.bus.mail import Note
+from trouper.bus.refusals import WRONG_SEQUENCE, Refused
 from trouper.bus.replay import replay
-from trouper.bus.streams import WRONG_SEQUENCE, Refused, Stored, Streams
+from trouper.bus.streams import Stored, Streams
 from trouper.bus.subjects import Subjects
 
 T = TypeVar("T")

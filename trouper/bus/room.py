@@ -4,7 +4,8 @@ import asyncio
 import time
 from typing import Any, NamedTuple
 
-from trouper.bus.streams import Refused, Streams
+from trouper.bus.refusals import Refused
+from trouper.bus.streams import Streams
 from trouper.bus.subjects import Subjects
 from trouper.errors import StoreFull
 
@@ -87,7 +88,7 @@ class Room:
     async def _unreserved(self, most: int) -> int:
         """A server does not tell its limit, but a single one does say whether a stream of some size would fit."""
         fits, too_much = 0, most
-        if await self._would_fit(most):
+        if self._streams.connection.is_clustered or await self._would_fit(most):
             return most
         while too_much - fits > too_much // 100 + 1:
             size = (fits + too_much) // 2

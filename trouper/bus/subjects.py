@@ -26,6 +26,7 @@ class Subjects:
         self.journal_stream = f"{namespace}_journal"
         self.note_stream = f"{namespace}_notes"
         self.blob_stream = f"{namespace}_blobs"
+        self.restore_mark = f"{namespace}_restoring"  # An empty stream, which outlives a restore that is killed.
 
     def streams(self) -> list[dict[str, Any]]:
         ns = self.namespace

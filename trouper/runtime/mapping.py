@@ -113,7 +113,8 @@ class _Sender:
         input, own = (item.input, item.details) if isinstance(item, Item) else (item, {})
         try:
             labels = {**(self._options.get("labels") or {}), **(own.get("labels") or {})}
-            task = Task.of(input, **dict(self._options | own, labels=labels, group=(self._id, number)))
+            options: dict[str, Any] = {**self._options, **own, "labels": labels, "group": (self._id, number)}
+            task = Task.of(input, **options)
         except (UsageError, TypeError) as error:
             raise (type(error) if isinstance(error, UsageError) else UsageError)(f"Input {number}: {error}") from None
         submission = Submission(*place(self.header.agent, self._id, number), task, task.fingerprint)

@@ -37,6 +37,7 @@ class Activation:
         self.inbox.unchecked.add(CONTROL)  # A cancel must not lose the race against the task that it names.
         self.owning = False
         self.is_busy = False  # It has effects whose outcomes are not yet recorded.
+        self.is_taking_over = False
         self.gone = asyncio.Event()
         self._stirred = asyncio.Event()
         self._effects = Effects(self.stir)
@@ -74,6 +75,7 @@ class Activation:
                 break
             if head.entry.owner is None or head.entry.owner == host.id:
                 return head
+            self.is_taking_over = True
             probed, tickets = time.monotonic(), list(inbox.tickets.values())
             answer = await self.bus.roster.offer(head.entry.owner, Offer(self.address, tickets), host.timing.beat)
             if answer is Answer.TAKEN:
@@ -129,6 +131,7 @@ class Activation:
         while self._advance(ledger, draft):
             pass
         self.is_busy |= bool(draft.orders)
+        self.is_taking_over = False
         self.inbox.note_fullness(behavior.is_full())
 
     async def _commit(self, ledger: Ledger, draft: Draft) -> None:

@@ -67,7 +67,9 @@ class Quarantine:
     async def run(self) -> None:
         while True:
             await self._until(self._next)
-            await asyncio.sleep(self._timing.beat / 4)  # Other work has its turn, and the rest of the suspects come in.
+            await asyncio.sleep(self._timing.beat / 4)  # Other work has its turn.
+            # The likeliest culprit comes last, as it had an owner, whose death must first be made sure of.
+            await within(self._timing.lease, self._until(lambda: not any(each.is_taking_over for each in self._active)))
             self.is_lifted.clear()
             if suspect := self._next():
                 await self._try(suspect)

@@ -16,6 +16,10 @@ from typing import Any
 
 import msgpack
 
+UNGUARDED = (
+    "An isolated tool's module starts work when it is imported, and the tool's process has to import it. "
+    'Put that under `if __name__ == "__main__":`.'
+)
 importing = threading.Event()
 _sending = threading.Lock()
 _worker: list[socket.socket] = []

@@ -76,6 +76,8 @@ class Isolate:
         """What `function` returns there, as plain JSON. If this is cancelled, the process is of no further use."""
         try:
             sent = msgpack.packb(cloudpickle.dumps(function))
+        except UsageError:
+            raise
         except Exception as error:  # noqa: BLE001 - Pickling runs the user's code.
             raise UsageError(
                 f"it cannot be sent to another process ({explain(error)}). Define it at the top level of a module."

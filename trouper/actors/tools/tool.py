@@ -9,6 +9,7 @@ from typing import Any, Generic, Literal, ParamSpec, TypedDict, TypeVar, Unpack,
 from cachetools import TTLCache
 from pydantic import BaseModel, Field, ValidationError
 
+from trouper.actors.tools.isolate import UNGUARDED
 from trouper.actors.tools.signature import Signature, described
 from trouper.errors import UsageError, explain
 from trouper.providers.messages import ToolSchema
@@ -89,7 +90,10 @@ class Tool(Generic[P, R]):
     def __reduce__(self) -> str | tuple[Any, ...]:
         """Another process imports it if it can. The function's own name leads to this, and not to the function."""
         name = getattr(self, "__qualname__", "")
-        if self.__module__ != "__main__" and getattr(sys.modules.get(self.__module__), name, None) is self:
+        module = sys.modules.get(self.__module__)
+        if getattr(getattr(module, "__spec__", None), "_initializing", False):  # Pickling would wait for the import.
+            raise UsageError(UNGUARDED)
+        if self.__module__ != "__main__" and getattr(module, name, None) is self:
             return name
         return partial(Tool, **self._options), (self._given,)
 
