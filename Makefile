@@ -4,7 +4,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: demo test check format test-install test-model chaos chaos-short bench
+.PHONY: demo test check format test-install test-model chaos chaos-short bench bench-backlog
 
 demo: $(READY)
 	$(BIN)/trouper demo
@@ -39,6 +39,9 @@ format: $(READY)
 bench: $(READY) .cache/langgraph/.ready .cache/agno/.ready
 	$(BIN)/python benchmarks/compare.py $(ARGS)
 	$(BIN)/python benchmarks/takeover.py
+
+bench-backlog: $(READY)
+	$(BIN)/python benchmarks/backlog.py $(ARGS)
 
 .cache/%/.ready: benchmarks/peers/%.txt
 	scripts/new-venv $(PYTHON) $(@D)

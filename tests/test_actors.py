@@ -96,9 +96,9 @@ async def test_an_answer_sent_while_the_asker_was_away_is_found(broker, client, 
     connection = client._bus.connection
     reconnect, back = connection._connect, asyncio.Event()
 
-    async def late():
+    async def late(servers):
         await back.wait()
-        await reconnect()
+        await reconnect(servers)
 
     connection._connect = late
     broker.restart()

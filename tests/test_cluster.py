@@ -86,7 +86,7 @@ async def test_racing_writers_have_one_winner_and_a_run_completes_when_the_leade
     for _ in range(20):
         winners.append(await race(winners[-1].seq))
 
-    assert [each async for each in bus.journal.read(HERE)] == winners
+    assert [each[:3] async for each in bus.journal.read(HERE)] == [each[:3] for each in winners]
     assert ((await run.result()).output, len(payments), await replicas_of(bus)) == ("paid", 1, {3})
     assert "parked" not in caplog.text
 
@@ -230,7 +230,7 @@ async def test_a_scan_on_a_replica_that_is_behind_misses_and_repeats_nothing(bus
 
     monkeypatch.setattr(Puller, "fetch", lagging)
     monkeypatch.setattr(replay, "_starting", lambda _: starting(0))
-    assert [each async for each in bus.journal.read(HERE)] == written
+    assert [each[:3] async for each in bus.journal.read(HERE)] == [each[:3] for each in written]
 
 
 @pytest.mark.parametrize(

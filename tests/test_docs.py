@@ -25,7 +25,7 @@ async def test_the_python_on_a_page_runs(page, processes, provider, project):
     provider.script = [says("Hello")] * 10
     (project / "page.py").write_text("\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)))
     finished = await (await processes.python("-c", RUNNER, "page.py", OPENAI_BASE_URL=provider.url)).finished()
-    assert (finished.code, finished.err) == (0, "")
+    assert (finished.code, re.sub(r".* The key has expired.\n", "", finished.err)) == (0, "")  # A page shows that one.
 
 
 async def test_the_example_runs_as_a_script_and_as_a_worker(processes):
