@@ -23,7 +23,6 @@ from trouper.runtime import (
     groups,
     inspecting,
     mapping,
-    pruning,
     retrying,
     scheduling,
     summary,
@@ -32,6 +31,7 @@ from trouper.runtime import (
 from trouper.runtime.groups import Group, GroupInfo
 from trouper.runtime.mapping import Inputs
 from trouper.runtime.patience import patience
+from trouper.runtime.pruning.pruner import Pruned, prune
 from trouper.runtime.run import Run, no_worker
 from trouper.runtime.submitting import Details, Submission, Submitter, TaskOptions, TimedDetails
 from trouper.runtime.summary import Approval, RunInfo, Status
@@ -235,7 +235,7 @@ class Client:
                 raise UsageError(f"A worker still hosts {name!r}, and would subscribe again. Stop it first.")
             await self._bus.watches.delete(name)
 
-    async def prune(self, older_than: Span, *, dry_run: bool = False) -> pruning.Pruned:
+    async def prune(self, older_than: Span, *, dry_run: bool = False) -> Pruned:
         """Delete the sessions, runs and groups that ended at least so long ago, and that nothing kept refers to."""
         async with patience(self._bus):
-            return await pruning.prune(self._bus, seconds(older_than, "`older_than`"), dry_run=dry_run)
+            return await prune(self._bus, seconds(older_than, "`older_than`"), dry_run=dry_run)

@@ -28,7 +28,7 @@ from trouper.bus.roster import WorkerInfo
 from trouper.errors import UsageError
 from trouper.loops import cancel, within
 from trouper.runtime.broker import open_bus
-from trouper.runtime.pruning import keep_pruning
+from trouper.runtime.pruning.retention import keep_pruning
 from trouper.runtime.settings import BrokerOptions, Settings, Urls
 from trouper.times import seconds
 from trouper.values import accepts

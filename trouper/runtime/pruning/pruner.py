@@ -1,36 +1,31 @@
-"""Deleting what has ended. An actor's journal goes whole or not at all, and a fenced tombstone keeps its ids taken."""
+"""Deciding what may go, and deleting it. An actor's journal goes whole or not at all, behind a fenced tombstone."""
 
-import asyncio
 import logging
 import time
-from collections import Counter
 from collections.abc import AsyncIterator
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 from dataclasses import dataclass, field
 from functools import partial
 
 from cachetools import LRUCache
 
-from trouper.actors.custom.behavior import Failed, Handled, Received
+from trouper.actors.custom.behavior import Received
 from trouper.actors.kernel import dead
-from trouper.actors.kernel.dead import DeadLetter, MailRefused
+from trouper.actors.kernel.dead import DeadLetter
 from trouper.actors.kernel.parking import all_parked
-from trouper.actors.runs.facts import ENDINGS
 from trouper.actors.subscriptions import is_delivery
-from trouper.actors.tools.toolset import Answered, Asked
 from trouper.bus.address import SYSTEM, Address
 from trouper.bus.bus import Bus
 from trouper.bus.journal import TOMBSTONE, Committed, Entry, Fenced
-from trouper.bus.mail import Note
 from trouper.bus.orphans import sweep
-from trouper.errors import StoreFull, Unreadable, explain
+from trouper.errors import StoreFull, Unreadable
 from trouper.loops import each_of
-from trouper.runtime.groups import Header, expired, header_topic
+from trouper.runtime.groups import Header, expired
+from trouper.runtime.pruning.contents import Contents
 from trouper.values import digest
 
 log = logging.getLogger("trouper")
 _EVERYONE = Address("*", "*")
-_LONGEST_REST = 3600
 _AT_ONCE = 16
 
 
@@ -42,56 +37,6 @@ class Pruned:
     before: float = field(default=0, compare=False)
     held_back_by: list[str] = field(default_factory=list)
     """Subscriptions that have yet to read some of what was old enough."""
-
-
-class _Contents:
-    """What one journal holds, as far as pruning cares."""
-
-    def __init__(self) -> None:
-        self.pruned_before: set[str] = set()
-        self.blobs: list[str | None] = []
-        self.seqs: list[int] = []
-        self.size = 0
-        self._begin()
-
-    def _begin(self) -> None:
-        self.last_ending = 0  # The place of its entry.
-        self.runs: set[str] = set()
-        self.ended: dict[str, bool] = {}  # And whether that is all: its task has come, and will not be retried.
-        self.keepers: set[Address] = set()  # Actors whose runs refer to this one.
-        self.topics: set[str] = set()  # Dead letters that do.
-        self.groups: set[str] = set()
-        self.types = Counter[str]()
-
-    def add(self, committed: Committed) -> None:
-        self.size += committed.size
-        self.seqs.append(committed.seq)
-        self.blobs.append(committed.blob)
-        if committed.entry.is_tombstone and committed.entry.snapshot:
-            self.pruned_before.update(committed.entry.snapshot["runs"])
-            self._begin()  # What comes before it is left from a prune that was cut short.
-        for type, run_id, data in committed.entry.records:
-            self.types[type] += 1
-            if run_id and type.startswith("agent.run."):
-                self.runs.add(run_id)
-                if type in ENDINGS:
-                    self.last_ending = len(self.seqs) - 1
-                    self.ended[run_id] = data.get("status") == "completed"
-                self.keepers.update(map(Address.of_run, filter(None, [data.get("parent")])))
-                self.groups.update(header_topic(group) for group, _ in filter(None, [data.get("group")]))
-            elif type == Answered.type:
-                self.last_ending = len(self.seqs) - 1
-                self.keepers.add(Address(*data["caller"]))
-            elif type == MailRefused.type:
-                self.topics.add(dead.topic(data["dead_letter"]))
-
-    @property
-    def is_finished(self) -> bool:
-        types = self.types
-        is_open = (
-            types[Asked.type] > types[Answered.type] or types[Received.type] > types[Handled.type] + types[Failed.type]
-        )
-        return not is_open and len(self.ended) == len(self.runs)
 
 
 class _Pruner:
@@ -154,23 +99,21 @@ class _Pruner:
         try:
             head = await journal.head(address)
             if head.entry.is_tombstone:  # Another has just pruned it, or was cut short.
-                return await self._forget_until(address, head.entry.base)
+                await self._forget_until(address, head.entry.base)
+                return
             contents = await self._prunable(head)
         except Unreadable as error:
-            return log.warning("Not pruned: %s", error)
-        if contents is None:
-            return None
-        if self._dry_run:
-            self._spared.add(address)
-        elif not await self._bury(head, contents):
-            return None
-        self._has_pruned = True
-        self.pruned.runs += len(contents.runs)
-        self.pruned.bytes += contents.size
-        return None
+            log.warning("Not pruned: %s", error)
+            return
+        if contents and (self._dry_run or await self._bury(head, contents)):
+            if self._dry_run:
+                self._spared.add(address)
+            self._has_pruned = True
+            self.pruned.runs += len(contents.runs)
+            self.pruned.bytes += contents.size
 
-    async def _prunable(self, head: Committed) -> _Contents | None:
-        address, contents = head.address, _Contents()
+    async def _prunable(self, head: Committed) -> Contents | None:
+        address, contents = head.address, Contents()
         if head.stored_at >= self._cutoff or head.entry.owned or head.entry.anchor:
             return None
         async with aclosing(self._bus.journal.read(address)) as entries:
@@ -204,7 +147,7 @@ class _Pruner:
             first = await anext(entries, None)
         return first is None or (first.entry.is_tombstone and first.seq > seq)
 
-    async def _bury(self, head: Committed, contents: _Contents) -> bool:
+    async def _bury(self, head: Committed, contents: Contents) -> bool:
         """The tombstone comes first. If the actor has woken since it was read, that fails and nothing is deleted."""
         address, ids = head.address, sorted(contents.pruned_before | set(map(digest, contents.runs)))
         tombstone = Entry(
@@ -225,7 +168,7 @@ class _Pruner:
         await self._delete(contents, slice(None))
         return True
 
-    async def _delete(self, contents: _Contents, entries: slice) -> None:
+    async def _delete(self, contents: Contents, entries: slice) -> None:
         await self._bus.journal.forget(contents.seqs[entries])
         for blob in filter(None, contents.blobs[entries]):
             await self._bus.blobs.delete(blob)
@@ -235,25 +178,3 @@ async def prune(bus: Bus, older_than: float, *, dry_run: bool = False) -> Pruned
     pruner = _Pruner(bus, time.time() - older_than, dry_run)
     await pruner.run()
     return pruner.pruned
-
-
-async def keep_pruning(bus: Bus, retention: float, problems: dict[str, str]) -> None:
-    """Every worker tries, and a note lets one of them through in each period."""
-    period = min(max(retention / 4, 1), _LONGEST_REST)
-    while True:
-        try:
-            if await _is_our_turn(bus, period):
-                await prune(bus, retention)
-            problems.pop("retention", None)
-        except Exception as error:  # noqa: BLE001 - `trouper ps` shows it, and the next period tries again.
-            log.error("%s", problems.setdefault("retention", f"Pruning failed. {explain(error)}"))
-        await asyncio.sleep(period / 2)
-
-
-async def _is_our_turn(bus: Bus, period: float) -> bool:
-    last = await bus.notes.get(float, "pruned")
-    if last and abs(time.time() - last.value) < period:
-        return False
-    with suppress(StoreFull):
-        return await bus.notes.replace(Note("pruned", time.time()), last.seq if last else 0)
-    return True

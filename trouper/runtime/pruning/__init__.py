@@ -1,0 +1,1 @@
+"""Deleting what has ended, when asked to."""
