@@ -10,7 +10,7 @@ from pydantic_core import to_json
 
 from tests.support.cluster import CONFIG, PASSWORD, Cluster, freeze, url_of
 from tests.support.waiting import first, logged, until
-from trouper import Agent, BrokerError
+from trouper import Agent, BrokerError, Worker, subscribe
 from trouper.bus import provisioning, replay, streams
 from trouper.bus.address import Address
 from trouper.bus.bus import Bus
@@ -270,3 +270,13 @@ async def test_a_write_whose_id_is_held_by_a_lost_copy_is_stored_under_another(b
     monkeypatch.setattr(Connection, "request", holding)
     monkeypatch.setattr(streams, "_LONGEST_PAUSE", 0.04)
     assert (await bus.streams.store(f"{namespace}.task.a", b"Hi", {"Nats-Msg-Id": "1"}))["seq"] == 1
+
+
+async def test_prune_keeps_what_a_subscription_has_not_read_while_its_leader_is_gone(cluster, client):
+    agent = Agent("echo", model=ScriptedModel("Hi"))
+    async with Worker(subscribe("*", name="audit")(lambda event: None)):
+        pass
+    async with Worker(agent):
+        await (await client.submit(agent, "Hi")).result()
+    (await cluster.leader("watch_audit")).kill()
+    assert ((pruned := await client.prune(0)).runs, pruned.held_back_by) == (0, ["audit"])

@@ -211,3 +211,14 @@ async def test_a_frozen_workers_late_note_does_not_undo_a_retry(bus, client, ser
     assert await outputs(group) == {0: "A"}
     await bus.notes.put(Standing(failure.run_id, failure).note(group.id, 0))
     assert (await outputs(group), await group.retry(), (await group.progress()).completed) == ({0: "A"}, 0, 1)
+
+
+async def test_a_pruned_group_takes_its_large_results_along_and_keeps_its_id(bus, client, serve):
+    await serve(shouter(broken := {"b"}))
+    await outputs(await client.map("shout", ["a" * 400_000, "b"], id="job"))
+    await until(lambda: prunes_a_group(client))
+    assert [each.stored_for async for each in bus.blobs.listed() if ".note." in each.stored_for] == []
+    broken.clear()
+    await (await client.retry_dead_letter((await client.dead_letters())[0].id)).result()
+    with pytest.raises(Conflict, match="was pruned"):
+        await client.map("shout", ["other", "inputs"], id="job")

@@ -24,6 +24,7 @@ from trouper.actors.kernel import ledger
 from trouper.bus.address import Address
 from trouper.bus.census import subject_counts
 from trouper.bus.journal import Entry, Fenced
+from trouper.runtime.pruning import pruner
 from trouper.testing import ScriptedModel, call
 
 LIMITS = {
@@ -248,3 +249,22 @@ async def test_pruning_frees_a_store_that_is_full_to_the_brim(start_broker, serv
             return not await client.backlog()
 
         await until(has_finished)
+
+
+async def test_a_prune_that_finds_no_room_for_a_tombstone_forgets_no_id(client, monkeypatch):
+    async with Worker(echo()):
+        for session, id in (("s", "a"), ("s", "b"), (None, "c")):
+            await (await client.submit("echo", "Hi", session=session, id=id)).result()
+
+    async def refuse(*_, **__):
+        raise StoreFull
+
+    monkeypatch.setattr(pruner, "_USAGE_LAG", 0)
+    with monkeypatch.context() as full:
+        full.setattr(client._bus.journal, "append", refuse)
+        with pytest.raises(StoreFull, match="too full even to prune"):
+            await client.prune(0)
+    assert (len(await client.history("echo", "s")), (await client.prune(0)).runs) == (4, 3)
+    for session, id in (("s", "a"), (None, "c")):
+        with pytest.raises(Conflict, match="was pruned"):
+            await client.submit("echo", "Hi", session=session, id=id)

@@ -5,8 +5,10 @@ submitting: a task is stored after its blob, and the blobs are saved last.
 """
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +30,10 @@ RETRY_PAUSE = 0.5
 _CHUNK = 512 * 1024
 _SILENCE = 30
 _UNPACKING = 3600  # The broker says nothing while it unpacks a stream. Pings show that it lives.
+
+
+class _NoAnswer(BrokerError):
+    pass
 
 
 async def backup(access: Access, namespace: str, file: Path) -> Manifest:
@@ -179,17 +185,30 @@ async def _replace(
     await _api(connection, f"STREAM.CREATE.{mark}", {"name": mark, "storage": "file", **layout(mark)})
     try:
         for snapshot in reader.manifest.streams:
-            await _api(connection, f"STREAM.DELETE.{snapshot.name}", unless=NO_STREAM)
+            await _insist(partial(_delete, connection, snapshot.name))
         for snapshot in reversed(reader.manifest.streams):  # What wakes actors comes last.
-            await _load(connection, reader, snapshot, snapshot.config | layout(snapshot.name))
+            await _insist(partial(_load, connection, reader, snapshot, snapshot.config | layout(snapshot.name)))
     except (Refused, StoreFull, Unreadable):
         # Only after a definite answer. Without one, the broker may yet finish a stream, so the mark must stay.
         await _wipe(connection, subjects)
         raise
-    await _api(connection, f"STREAM.DELETE.{mark}")
+    await _insist(partial(_delete, connection, mark))
+
+
+async def _insist(step: Callable[[], Awaitable[None]]) -> None:
+    """A cluster now and then drops a request about a stream that it has just made or deleted."""
+    for _ in range(ATTEMPTS - 1):
+        with suppress(_NoAnswer):
+            return await step()
+    return await step()
+
+
+async def _delete(connection: Connection, stream: str) -> None:
+    await _api(connection, f"STREAM.DELETE.{stream}", unless=NO_STREAM)
 
 
 async def _load(connection: Connection, reader: Reader, snapshot: Snapshot, config: dict[str, Any]) -> None:
+    await _delete(connection, snapshot.name)  # What an earlier attempt has left.
     begun = await _api(connection, f"STREAM.RESTORE.{snapshot.name}", {"config": config, "state": snapshot.state})
     for chunk in reader.chunks(snapshot, min(_CHUNK, connection.client.max_payload)):
         await _ask(connection, begun["deliver_subject"], chunk)
@@ -216,7 +235,7 @@ async def _make_index_durable(connection: Connection, stream: str, *, is_empty: 
 
 async def _wipe(connection: Connection, subjects: Subjects) -> None:
     for name in (*_names(subjects), subjects.restore_mark):
-        await _api(connection, f"STREAM.DELETE.{name}", unless=NO_STREAM)
+        await _insist(partial(_delete, connection, name))
 
 
 async def _existing(connection: Connection, subjects: Subjects) -> dict[str, dict[str, Any]]:
@@ -241,7 +260,7 @@ async def _ask(connection: Connection, subject: str, data: bytes, timeout: float
     try:
         said = await connection.request(subject, data, timeout=timeout)
     except Unavailable:
-        raise BrokerError(
+        raise _NoAnswer(
             f"JetStream at {connection.url} did not answer. Check that it runs and permits this user, and try again."
         ) from None
     if said.startswith(b"-ERR"):

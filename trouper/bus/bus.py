@@ -27,7 +27,7 @@ class Bus:
         self.blobs = blobs = Blobs(streams, subjects)
         envelopes = Envelopes(blobs)
         self.journal = Journal(streams, subjects, envelopes)
-        self.notes = Notes(streams, subjects, envelopes)
+        self.notes = Notes(streams, subjects, envelopes, blobs)
         self.mailboxes = Mailboxes(streams, subjects, envelopes, blobs, self.notes)
         self.room = Room(streams, subjects)
         self.watches = Watches(streams, subjects)

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import AsyncIterator
-from typing import Any
 
 from trouper.bus.lanes import TASK, WORK, family
 from trouper.bus.streams import Streams
@@ -18,16 +17,6 @@ async def subject_counts(streams: Streams, stream: str, pattern: str = ">") -> A
             yield each
         if (seen := seen + len(counts)) >= page.get("total", 0) or not counts:
             return
-
-
-async def consumers(streams: Streams, stream: str) -> list[dict[str, Any]]:
-    """The durable ones, as the broker describes them."""
-    found: list[dict[str, Any]] = []
-    while True:
-        page = await streams.api(f"CONSUMER.LIST.{stream}", {"offset": len(found)})
-        found += page["consumers"] or []
-        if len(found) >= page["total"] or not page["consumers"]:
-            return [each for each in found if each["config"].get("durable_name")]
 
 
 async def backlog(streams: Streams, subjects: Subjects) -> Counter[str]:

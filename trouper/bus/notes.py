@@ -2,11 +2,12 @@
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from trouper.bus.address import new_id
+from trouper.bus.blobs import Blobs
 from trouper.bus.census import subject_counts
-from trouper.bus.envelope import Envelopes
+from trouper.bus.envelope import Envelopes, blob_of
 from trouper.bus.mail import Note
 from trouper.bus.refusals import WRONG_SEQUENCE, Refused
 from trouper.bus.replay import replay
@@ -21,13 +22,15 @@ class Noted(NamedTuple, Generic[T]):
     seq: int
     time: float
     value: T
+    blob: str | None
 
 
 class Notes:
-    def __init__(self, streams: Streams, subjects: Subjects, envelopes: Envelopes) -> None:
+    def __init__(self, streams: Streams, subjects: Subjects, envelopes: Envelopes, blobs: Blobs) -> None:
         self._streams = streams
         self._subjects = subjects
         self._envelopes = envelopes
+        self._blobs = blobs
         self._stream = subjects.note_stream
 
     async def put(self, note: Note) -> None:
@@ -61,10 +64,12 @@ class Notes:
     async def count(self, pattern: str) -> int:
         return sum([n async for _, n in subject_counts(self._streams, self._stream, self._subjects.note(pattern))])
 
-    async def drop(self, seq: int) -> None:
+    async def drop(self, noted: Noted[Any]) -> None:
         """By its sequence, so that a newer note on the topic stays."""
-        await self._streams.delete(self._stream, seq)
+        await self._streams.delete(self._stream, noted.seq)
+        if noted.blob:
+            await self._blobs.delete(noted.blob)
 
     async def _open(self, kind: type[T], stored: Stored) -> Noted[T]:
-        value = await self._envelopes.open(kind, stored.data)
-        return Noted(stored.subject.split(".", 2)[2], stored.seq, stored.time, value)
+        value, blob = await self._envelopes.open(kind, stored.data), blob_of(stored.data)
+        return Noted(stored.subject.split(".", 2)[2], stored.seq, stored.time, value, blob.subject if blob else None)

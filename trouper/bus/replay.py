@@ -60,7 +60,9 @@ async def replay(
             return
         config = {"filter_subject": subject, "ack_policy": "none", **_starting(start)}
         config |= {"mem_storage": True, "num_replicas": 1, "inactive_threshold": 30 * 10**9}
-        made = await streams.api(f"CONSUMER.CREATE.{stream}", {"stream_name": stream, "config": config})
+        made = await streams.api(
+            f"CONSUMER.CREATE.{stream}", {"stream_name": stream, "config": config}, hasty=connection.is_clustered
+        )
         try:
             async with Puller(connection, stream, made["name"]) as puller:
                 count = 0

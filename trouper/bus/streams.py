@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 from pydantic_core import from_json, to_json
 
 from trouper.bus.address import Address
-from trouper.bus.connection import Connection, NoResponders, Unavailable
+from trouper.bus.connection import REQUEST_TIMEOUT, Connection, NoResponders, Unavailable
 from trouper.bus.provisioning import Provisioning
 from trouper.bus.refusals import (
     NO_MESSAGE,
@@ -73,22 +73,28 @@ class Streams:
         await self._provisioning.check_server()
         await self._provisioning.create_streams()
 
-    async def api(self, path: str, body: object = None, *, unless: set[int] | None = None) -> dict[str, Any]:
-        """Call the JetStream API. An error whose code is in `unless` gives an empty answer."""
-        return await self._call(f"$JS.API.{path}", b"" if body is None else to_json(body), None, unless)
+    async def api(
+        self, path: str, body: object = None, *, unless: set[int] | None = None, hasty: bool = False
+    ) -> dict[str, Any]:
+        """Call the JetStream API. An error whose code is in `unless` gives an empty answer.
+
+        A `hasty` call is soon made again, for when a cluster may have handed it to a server that is down.
+        """
+        return await self._call(f"$JS.API.{path}", b"" if body is None else to_json(body), None, unless, hasty)
 
     async def store(self, subject: str, data: bytes, headers: dict[str, str]) -> dict[str, Any]:
         """Publish until acknowledged. The headers must make a resend harmless."""
         return await self._call(subject, data, headers, None)
 
     async def _call(
-        self, subject: str, data: bytes, headers: dict[str, str] | None, unless: set[int] | None
+        self, subject: str, data: bytes, headers: dict[str, str] | None, unless: set[int] | None, hasty: bool = False
     ) -> dict[str, Any]:
         pause, began = 0.02, time.monotonic()
         while True:
             is_lasting = pause == _LONGEST_PAUSE
+            timeout = 0.4 + 4 * pause if hasty else REQUEST_TIMEOUT
             try:
-                answer: dict[str, Any] = from_json(await self.connection.request(subject, data, headers))
+                answer: dict[str, Any] = from_json(await self.connection.request(subject, data, headers, timeout))
             except NoResponders:
                 why = "nothing listens there"
                 if headers and is_lasting:  # Is this an election, or was the store replaced?

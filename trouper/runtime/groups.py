@@ -22,7 +22,7 @@ from trouper.runtime.run import Run
 
 UNCOUNTED = 1000  # How far a sender may be ahead of its header.
 _SENDER_SILENCE = 30
-State: TypeAlias = Literal["sending", "cut", "whole"]
+State: TypeAlias = Literal["sending", "cut", "whole", "pruned"]
 
 
 class Header(NamedTuple):
@@ -76,9 +76,12 @@ class Group:
         return (await self._noted()).value
 
     async def _noted(self) -> Noted[Header]:
-        if noted := await self._bus.notes.get(Header, header_topic(self.id)):
-            return noted
-        raise NotFound(f"There is no group {self.id}. `trouper groups list` shows them.")
+        noted = await self._bus.notes.get(Header, header_topic(self.id))
+        if noted is None:
+            raise NotFound(f"There is no group {self.id}. `trouper groups list` shows them.")
+        if noted.value.state == "pruned":
+            raise NotFound(f"The group {self.id} has ended, and was pruned.")
+        return noted
 
     async def _standings(self, *, follow: bool = False) -> AsyncGenerator[tuple[int, Standing]]:
         """A number comes again for a later attempt, and never for an earlier one."""
@@ -167,16 +170,35 @@ class Group:
         return len(runs)
 
 
-async def expired(bus: Bus, cutoff: float) -> AsyncIterator[tuple[Noted[Header], list[int]]]:
-    """The groups that had ended by then, each with the sequences of its results' notes."""
-    for header in [each async for each in bus.notes.read(Header, header_topic("*")) if each.time < cutoff]:
-        group = Group(bus, header.topic.partition(".")[2])
-        if header.value.is_whole and not (await group.progress()).pending:
-            times = {each.seq: each.time async for each in bus.notes.read(Standing, standing_topic(group.id))}
-            if max(times.values(), default=0) < cutoff:
-                yield header, list(times)
+async def is_kept(bus: Bus, topic: str) -> bool:
+    header = await bus.notes.get(Header, topic)
+    return header is not None and header.value.state != "pruned"
+
+
+async def prune(bus: Bus, cutoff: float, *, dry_run: bool) -> AsyncIterator[str]:
+    """Yields the topic of each group that had ended by then. Its header stays, so that its id stays taken."""
+    for header in [each async for each in bus.notes.read(Header, header_topic("*"))]:
+        group, is_pruned = Group(bus, header.topic.partition(".")[2]), header.value.state == "pruned"
+        if not is_pruned and (header.time >= cutoff or not header.value.is_whole or (await group.progress()).pending):
+            continue
+        results = [
+            Noted(each.topic, each.seq, each.time, None, each.blob)
+            async for each in bus.notes.read(Standing, standing_topic(group.id))
+        ]
+        if not is_pruned:
+            if any(each.time >= cutoff for each in results):
+                continue
+            if not (
+                dry_run
+                or await bus.notes.replace(Note(header.topic, header.value._replace(state="pruned")), header.seq)
+            ):
+                continue
+            yield header.topic
+        if not dry_run:
+            await each_of(results, bus.notes.drop, 16)
 
 
 async def newest(bus: Bus) -> list[GroupInfo]:
-    ids = {noted.topic.partition(".")[2] async for noted in bus.notes.read(Header, header_topic("*"))}
+    headers = bus.notes.read(Header, header_topic("*"))
+    ids = {noted.topic.partition(".")[2] async for noted in headers if noted.value.state != "pruned"}
     return sorted([await Group(bus, id).progress() for id in ids], key=lambda group: -group.created)

@@ -38,7 +38,7 @@ async def submit(bus: Bus, agent: str, inputs: Inputs, id: str | None, options: 
     group = Group(bus, new_id() if id is None else id)
     sender = _Sender(bus, group.id, agent, with_times(**{"priority": "low", **options}))
     try:
-        await sender.send(streamed(inputs), is_new=id is None)
+        await sender.send(streamed(inputs))
     except Exception as error:
         if sender.header.sent and not isinstance(error, Conflict):
             advice = f"{sender.header.sent:,} tasks are in. Submit the same inputs with id={group.id!r} to carry on."
@@ -62,7 +62,7 @@ class _Sender:
         self._writing = asyncio.Lock()
         self._bad_input: Exception | None = None
 
-    async def send(self, inputs: AsyncIterator[object], *, is_new: bool) -> None:
+    async def send(self, inputs: AsyncIterator[object]) -> None:
         async with patience(self._bus):
             earlier = await self._bus.notes.get(Header, header_topic(self._id))
         if earlier:
@@ -72,7 +72,7 @@ class _Sender:
         await self._write("sending")
         ticking = asyncio.create_task(self._tick())
         try:
-            await each_of(self._numbered(inputs, is_new), self._post)
+            await each_of(self._numbered(inputs), self._post)
             if self._bad_input:
                 raise self._bad_input
         except BaseException:
@@ -84,6 +84,8 @@ class _Sender:
         await self._write("whole")
 
     async def _pass_over(self, inputs: AsyncIterator[object], earlier: Header) -> None:
+        if earlier.state == "pruned":
+            raise Conflict(f"The group {self._id} has ended, and was pruned. Submit these under a new id.")
         for number in range(earlier.sent):
             async for item in inputs:
                 self._submission(number, item)
@@ -92,17 +94,12 @@ class _Sender:
             raise Conflict(f"The group {self._id} exists, with other inputs. Submit these under a new id.")
         self.header = earlier
 
-    async def _numbered(
-        self, inputs: AsyncIterator[object], is_new: bool
-    ) -> AsyncIterator[tuple[int, Submission, str]]:
+    async def _numbered(self, inputs: AsyncIterator[object]) -> AsyncIterator[tuple[int, Submission, str]]:
         """It ends quietly at a bad input, so that those before it are all sent."""
         number = self.header.sent
         try:
             async for item in inputs:
-                submission = self._submission(number, item)
-                if not (number or is_new):  # The id may be that of a group that was pruned.
-                    await self._look_and_post(number, submission)
-                yield number, submission, self._digest
+                yield number, self._submission(number, item), self._digest
                 number += 1
                 if number >= self._counted + UNCOUNTED // 2:
                     await self._write("sending")
@@ -156,4 +153,4 @@ class _Sender:
         if keep:
             await self._write("cut")
         elif noted := await self._bus.notes.get(Header, header_topic(self._id)):
-            await self._bus.notes.drop(noted.seq)
+            await self._bus.notes.drop(noted)

@@ -41,7 +41,7 @@ async def letter(bus: Bus, id: str) -> DeadLetter:
 
 async def drop(bus: Bus, id: str) -> None:
     if noted := await bus.notes.get(DeadLetter, dead.topic(id)):
-        await bus.notes.drop(noted.seq)
+        await bus.notes.drop(noted)
 
 
 async def retry_run(bus: Bus, run: Run, input: object) -> Run:
@@ -66,7 +66,7 @@ async def retry_run(bus: Bus, run: Run, input: object) -> Run:
         if task.group:
             await bus.notes.replace(Standing(attempt.id, None).note(*task.group), 0)  # Unless it has ended already.
             if old := await bus.notes.get(Standing, Standing(run.id, None).topic(*task.group)):
-                await bus.notes.drop(old.seq)
+                await bus.notes.drop(old)
         await drop(bus, dead.letter_id(run.id))
     return attempt
 

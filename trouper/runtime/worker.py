@@ -26,7 +26,7 @@ from trouper.actors.tools.executor import wait_for_unstoppable
 from trouper.actors.tools.toolset import Toolset
 from trouper.bus.roster import WorkerInfo
 from trouper.errors import UsageError
-from trouper.loops import cancel, within
+from trouper.loops import cancel, each_of, within
 from trouper.runtime.broker import open_bus
 from trouper.runtime.pruning.retention import keep_pruning
 from trouper.runtime.settings import BrokerOptions, Settings, Urls
@@ -112,8 +112,7 @@ class Worker:
                 gate = Line(bus.journal, kind.name).has_room if is_limited else None
                 pumps += [Intake(host, kind, queue, gate) for queue in bus.tickets.queues(kind.name, settings.lease)]
             await bus.roster.enrol(partial(self._describe, host))
-            for pump in pumps:
-                await pump.prepare()
+            await each_of(pumps, lambda pump: pump.prepare())
             self._tasks = [asyncio.create_task(pump.run()) for pump in pumps]
             if retention is not None:
                 self._tasks.append(asyncio.create_task(keep_pruning(bus, retention, host.problems)))

@@ -49,4 +49,4 @@ async def all_parked(bus: Bus) -> AsyncIterator[Parked]:
         if noted.value.at_entry == await _last_entry(bus, noted.value.address):
             yield noted.value
         else:
-            await bus.notes.drop(noted.seq)
+            await bus.notes.drop(noted)

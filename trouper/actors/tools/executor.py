@@ -24,6 +24,7 @@ from trouper.values import digest, plain, typed
 
 log = logging.getLogger("trouper")
 STOP_WAIT = 1.0
+_IMPORT_WAIT = 60
 _STILL_RUNNING = "It did not stop, so whether it takes effect is unknown."
 _unstoppable: set[asyncio.Task[Any]] = set()
 
@@ -139,7 +140,8 @@ async def _isolated(tool: Tool[..., Any], invoke: Callable[[], Any], throttle: T
     try:
         async with (await pools.get(None)).lend() as isolate:
             if tool.rules.timeout:
-                await isolate.call(partial(repr, tool))  # Importing its module is no part of the tool's time.
+                async with asyncio.timeout(tool.rules.timeout + _IMPORT_WAIT):  # Its module's import is not its time.
+                    await isolate.call(partial(repr, tool))
             async with asyncio.timeout(tool.rules.timeout):
                 return Outcome(result=await isolate.call(invoke, throttle)), False
     except Raised as error:

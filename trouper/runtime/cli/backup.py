@@ -47,6 +47,7 @@ async def restore(
         manifest = await restore(access, settings.namespace, file, replicas=settings.replicas)
     when = output.clock(manifest.time.timestamp())
     _report(manifest, file, f"Restored {_contents(manifest)}, as of {when}.", as_json=as_json)
+    output.hint("On a cluster, restart each node in turn: NATS may fail its health check until then.")
 
 
 def _contents(manifest: "Manifest") -> str:

@@ -1,16 +1,15 @@
 """Deciding what may go, and deleting it. An actor's journal goes whole or not at all, behind a fenced tombstone."""
 
+import asyncio
 import logging
 import time
 from collections.abc import AsyncIterator
 from contextlib import aclosing
 from dataclasses import dataclass, field
-from functools import partial
 
 from cachetools import LRUCache
 
 from trouper.actors.custom.behavior import Received
-from trouper.actors.kernel import dead
 from trouper.actors.kernel.dead import DeadLetter
 from trouper.actors.kernel.parking import all_parked
 from trouper.actors.subscriptions import is_delivery
@@ -20,13 +19,14 @@ from trouper.bus.journal import TOMBSTONE, Committed, Entry, Fenced
 from trouper.bus.orphans import sweep
 from trouper.errors import StoreFull, Unreadable
 from trouper.loops import each_of
-from trouper.runtime.groups import Header, expired
+from trouper.runtime import groups
 from trouper.runtime.pruning.contents import Contents
 from trouper.values import digest
 
 log = logging.getLogger("trouper")
 _EVERYONE = Address("*", "*")
 _AT_ONCE = 16
+_USAGE_LAG = 2  # A cluster takes a moment to notice that there is room.
 
 
 @dataclass(slots=True)
@@ -45,30 +45,32 @@ class _Pruner:
         self._bus = bus
         self._cutoff = cutoff
         self._dry_run = dry_run
-        self._spared: set[Address | str] = set()  # What a dry run would have deleted.
-        self._has_deferred = self._has_pruned = False
+        self._spared: set[Address | str] = set()  # What has gone, though a dry run has left it there.
+        self._has_deferred = self._has_pruned = self._is_full = False
 
     async def run(self) -> None:
         self._watches = await self._bus.watches.all()
-        await self._prune_groups()
         while True:  # What a run refers to can go only after it, and may have been looked at before.
-            self._has_deferred = self._has_pruned = False
+            self._has_deferred = self._has_pruned = self._is_full = False
+            await self._prune_groups()
             await each_of(self._old_actors(), self._prune_actor, _AT_ONCE)
-            if not (self._has_deferred and self._has_pruned):
+            if not ((self._has_deferred or self._is_full) and self._has_pruned):
                 break
+            await asyncio.sleep(_USAGE_LAG if self._is_full else 0)
         if not self._dry_run:
             await sweep(self._bus, self._cutoff)
             async for _ in all_parked(self._bus):
                 pass
+        if self._is_full:
+            raise StoreFull("The store is too full even to prune all that has ended. Raise the broker's limit.")
 
     async def _prune_groups(self) -> None:
-        async for header, results in expired(self._bus, self._cutoff):
-            self.pruned.groups += 1
-            if self._dry_run:
-                self._spared.add(header.topic)
-            else:
-                await self._bus.notes.drop(header.seq)
-                await each_of(results, self._bus.notes.drop, _AT_ONCE)
+        try:
+            async for topic in groups.prune(self._bus, self._cutoff, dry_run=self._dry_run):
+                self.pruned.groups += topic not in self._spared
+                self._spared.add(topic)
+        except StoreFull:
+            self._is_full = True
 
     async def _old_actors(self) -> AsyncIterator[Address]:
         """Each that has an old entry. On the way, system actors lose the old entries that a snapshot stands in for."""
@@ -125,10 +127,12 @@ class _Pruner:
                     return None  # A user's actor never ends: its journal is its state.
         if not contents.is_finished or not self._is_read(head.seq):
             return None
+        for topic in contents.topics:
+            if await self._bus.notes.get(DeadLetter, topic):
+                return None
         # A group has its runs' results, so it needs only those that it may retry.
-        groups = set() if all(contents.ended.values()) else contents.groups
-        for topic in (contents.topics | groups) - self._spared:
-            if await self._bus.notes.get(DeadLetter if topic.startswith(dead.topic("")) else Header, topic):
+        for topic in () if all(contents.ended.values()) else contents.groups - self._spared:
+            if await groups.is_kept(self._bus, topic):
                 return None
         for keeper in contents.keepers - self._spared:
             if not await self._is_pruned_since(keeper, head.seq):
@@ -153,17 +157,16 @@ class _Pruner:
         tombstone = Entry(
             TOMBSTONE, head.stored_at, False, None, head.entry.cursors, [], None, None, head.seq, {"runs": ids}
         )
-        append = partial(self._bus.journal.append, address, tombstone, head.seq, patient=False)
         try:
-            try:
-                await append()
-            except StoreFull:  # The one exception: what came before the last ending makes room for it.
-                await self._delete(contents, slice(contents.last_ending))
-                await append()
+            await self._bus.journal.append(address, tombstone, head.seq, patient=False)
         except Fenced:
             return False
         except StoreFull:
-            self._has_deferred = True
+            self._is_full = True
+            # A lone run's ending keeps its id taken by itself, so what came before can go, and make room.
+            if len(ids) <= 1 and not contents.pruned_before and contents.last_ending:
+                await self._delete(contents, slice(contents.last_ending))
+                self._has_pruned = True
             return False
         await self._delete(contents, slice(None))
         return True
