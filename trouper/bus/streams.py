@@ -94,7 +94,9 @@ class Streams:
             is_lasting = pause == _LONGEST_PAUSE
             timeout = 0.4 + 4 * pause if hasty else REQUEST_TIMEOUT
             try:
-                answer: dict[str, Any] = from_json(await self.connection.request(subject, data, headers, timeout))
+                answer: dict[str, Any] = from_json(
+                    await self.connection.request(subject, data, headers, timeout=timeout)
+                )
             except NoResponders:
                 why = "nothing listens there"
                 if headers and is_lasting:  # Is this an election, or was the store replaced?
