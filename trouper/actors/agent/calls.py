@@ -8,7 +8,6 @@ from pydantic import BaseModel
 from trouper.actors.agent import facts
 from trouper.actors.agent.state import OpenCall, Phase, SessionState, Turn
 from trouper.actors.kernel.behavior import Decisions, Interrupt, Report, Start
-from trouper.actors.runs.task import Origin
 from trouper.actors.tools import toolset
 from trouper.actors.tools.executor import Call, Outcome, execute, no_such_tool
 from trouper.actors.tools.progress import Progress
@@ -77,8 +76,7 @@ class Calls:
     def _start(self, turn: Turn, due: OpenCall, place: str | None) -> Decisions:
         id, name, arguments = due.call.id, due.call.name, due.call.arguments
         yield facts.ToolCalled(run_id=turn.id, id=id, tool=name, arguments=arguments, toolset=place)
-        origin = Origin(**turn.start.inherited())
-        call = Call(id=id, tool=name, arguments=arguments, run_id=turn.id, origin=origin, crashes=due.crashes)
+        call = Call(id=id, tool=name, arguments=arguments, run_id=turn.id, origin=turn.start, crashes=due.crashes)
         if place:
             yield toolset.call_letter(due.executor(place), self._address, call)
         else:

@@ -154,6 +154,8 @@ class Session(Runner[Turn]):
         turn = self.state.turn
         if turn is None or turn.stopping or _culprit(turn) is not None:
             return None
+        if not turn.crashes:
+            return 0
         return self._calls.risk(turn) if turn.calls else turn.crashes.get(MODEL, 0)
 
     def recover(self) -> Decisions:

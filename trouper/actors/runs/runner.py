@@ -163,7 +163,7 @@ class Runner(Behavior, Generic[T]):
 
     def advance(self, now: float) -> Decisions:
         runs, turn = self.runs, self.runs.turn
-        if late := next((run_id for run_id, deadline in runs.expiring.items() if deadline <= now), None):
+        if runs.expiring and (late := next((id for id, deadline in runs.expiring.items() if deadline <= now), None)):
             yield from self._end(late, "failed", error=_TOO_LATE)
         elif turn is None:
             queued = runs.next_due(now)
@@ -173,7 +173,7 @@ class Runner(Behavior, Generic[T]):
             if now >= stopping.until or not self._is_busy(turn):
                 yield from self._give_up(turn)
                 yield from self._end(turn.id, stopping.status, error=stopping.reason, attempts=stopping.attempts)
-        elif earlier := runs.completed_before(turn):
+        elif turn.start.retry_of and (earlier := runs.completed_before(turn)):
             yield from self._end(turn.id, "completed", output=earlier.output)
         elif turn.start.deadline and now >= turn.start.deadline:
             reason = (
@@ -183,7 +183,7 @@ class Runner(Behavior, Generic[T]):
         elif runs.is_held(turn, now) or self._is_idle(turn):
             if not self._is_busy(turn):
                 yield from self._permits.obtain(None)
-        elif (yield from self._permits.obtain(turn.start)):
+        elif not (self._permits.limit or runs.permit) or (yield from self._permits.obtain(turn.start)):
             yield from self._proceed(turn, now)
 
     def _stop(
