@@ -1,6 +1,8 @@
 import logging
 import os
+import re
 import secrets
+import subprocess
 from contextlib import AsyncExitStack
 from pathlib import Path
 
@@ -9,6 +11,7 @@ import pytest
 
 import trouper
 from tests.support.broker import ContainerBroker, LocalBroker
+from tests.support.cluster import Cluster
 from tests.support.processes import Processes
 from tests.support.provider import Provider
 from trouper.bus.bus import Bus
@@ -79,6 +82,29 @@ def start_broker(binary, tmp_path_factory, monkeypatch):
 @pytest.fixture
 def broker(start_broker):
     return start_broker()
+
+
+@pytest.fixture(scope="session")
+def can_replicate(binary):
+    said = subprocess.run([binary, "--version"], capture_output=True, text=True, check=True).stdout
+    return tuple(map(int, re.findall(r"\d+", said)[:3])) >= (2, 10, 27)
+
+
+@pytest.fixture
+def unstarted(binary, can_replicate, tmp_path_factory, monkeypatch):
+    if not can_replicate:
+        pytest.skip("Replicated streams need NATS 2.10.27.")
+    cluster = Cluster(binary, tmp_path_factory.mktemp("cluster"))
+    monkeypatch.setenv("NATS_URL", cluster.url)
+    yield cluster
+    cluster.kill()
+
+
+@pytest.fixture
+async def cluster(unstarted):
+    """Ask for it before any fixture that connects."""
+    await unstarted.start()
+    return unstarted
 
 
 @pytest.fixture

@@ -16,7 +16,6 @@ import trouper
 from tests.apps import shop
 from tests.support.broker import LocalBroker
 from tests.support.effects import effects, release
-from tests.support.peers import start_peers
 from tests.support.waiting import first, until
 from trouper import BrokerError, Conflict, NotFound, StoreFull, UsageError
 from trouper.bus import backup as backups
@@ -277,23 +276,7 @@ async def test_a_restore_that_does_not_fit_leaves_nothing(saved, start_broker):
     assert await streams() == {}
 
 
-async def test_a_restore_keeps_as_many_replicas_as_the_target_has(saved, start_broker, namespace):
-    async def is_ready():
-        async with await nats.connect(os.environ["NATS_URL"]) as plain:
-            try:
-                await plain.jetstream(timeout=1).add_stream(name="probe", num_replicas=3)
-            except nats.errors.Error:
-                return False
-            return await plain.jetstream().delete_stream("probe")
-
-    await start_peers(start_broker, 3, "jetstream {}")
-    await until(is_ready)
-    async with await nats.connect(os.environ["NATS_URL"]) as plain:
-        for config in trouper.bus.subjects.Subjects(namespace).streams():
-            made = await plain.request(
-                f"$JS.API.STREAM.CREATE.{config['name']}", json.dumps({**config, "num_replicas": 3}).encode(), 30
-            )
-            assert "error" not in json.loads(made.data)
+async def test_a_restore_keeps_as_many_replicas_as_the_target_has(saved, cluster, start_broker):
     await restore(*here(), FILE)
     assert {each.config.num_replicas for each in (await streams()).values()} == {3}
     async with trouper.connect() as client, trouper.Worker(shop.shop):

@@ -3,7 +3,6 @@
 import asyncio
 import os
 import re
-import subprocess
 
 import pytest
 from pydantic_core import to_json
@@ -26,29 +25,6 @@ HERE = Address("a", "k")
 
 def entry(writer):
     return Entry(writer, 0.0, True, None, {}, [Record("note", None, {})], None)
-
-
-@pytest.fixture(scope="session")
-def can_replicate(binary):
-    said = subprocess.run([binary, "--version"], capture_output=True, text=True, check=True).stdout
-    return tuple(map(int, re.findall(r"\d+", said)[:3])) >= (2, 10, 27)
-
-
-@pytest.fixture
-def unstarted(binary, can_replicate, tmp_path_factory, monkeypatch):
-    if not can_replicate:
-        pytest.skip("Replicated streams need NATS 2.10.27.")
-    cluster = Cluster(binary, tmp_path_factory.mktemp("cluster"))
-    monkeypatch.setenv("NATS_URL", cluster.url)
-    yield cluster
-    cluster.kill()
-
-
-@pytest.fixture
-async def cluster(unstarted):
-    """Ask for it before any fixture that connects."""
-    await unstarted.start()
-    return unstarted
 
 
 async def replicas_of(bus):
