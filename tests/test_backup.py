@@ -45,7 +45,7 @@ def here():
 
 async def streams():
     """All that the broker has, by name."""
-    async with await nats.connect(os.environ["NATS_URL"]) as plain:
+    async with await nats.connect(os.environ["NATS_URL"].split(",")) as plain:
         return {each.config.name: each for each in await plain.jetstream().streams_info()}
 
 
