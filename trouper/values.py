@@ -50,6 +50,13 @@ def check_no_secret(value: object, what: str) -> None:
             check_no_secret(each, what)
 
 
+def storable(value: object, what: str) -> Any:
+    """`plain`, for what must also hold no secret."""
+    stored = plain(value, what)
+    check_no_secret(value, what)
+    return stored
+
+
 def accepts(function: Any, count: int) -> bool:
     """Whether `function` can be called with that many arguments."""
     try:

@@ -20,7 +20,7 @@ from trouper.errors import Conflict, NotFound, UsageError, explain
 from trouper.runtime.patience import patience
 from trouper.runtime.run import Run
 from trouper.runtime.submitting import Submission, Submitter
-from trouper.values import check_no_secret, plain
+from trouper.values import storable
 
 
 async def letters(bus: Bus, limit: int | None) -> list[DeadLetter]:
@@ -85,7 +85,7 @@ async def retry_letter(bus: Bus, letter: DeadLetter, input: object) -> Run | Non
         else:
             # The first id stays, so that the handler is given the same idempotency key.
             body = {"retry_of": letter.mail_id} | fields | {"failures": 0, "gave_up": None}
-            body |= {} if input is None else {"value": _stored(input)}
+            body |= {} if input is None else {"value": storable(input, "The input")}
             await bus.mailboxes.post(Letter(letter.to, WORK, Mail(MESSAGE, id, body)))
         await drop(bus, letter.id)
     return attempt
@@ -103,15 +103,10 @@ def _next_task(fields: dict[str, Any], input: object, retry_of: str) -> Task:
     kept = {name: value for name, value in fields.items() if name in Task.model_fields}
     kept |= {"retry_of": retry_of, "deadline": None, "not_before": None}
     try:
-        return Task.model_validate(kept if input is None else kept | {"input": _stored(input)})
+        return Task.model_validate(kept if input is None else kept | {"input": storable(input, "The input")})
     except ValidationError as error:
         advice = "Give a corrected input." if input is None else "Submit it anew."
         raise UsageError(f"The task cannot be retried as it is ({explain(error)}). {advice}") from None
-
-
-def _stored(input: object) -> Any:
-    check_no_secret(input, "The input")
-    return plain(input, "The input")
 
 
 async def _submit(bus: Bus, address: Address, id: str, task: Task) -> Run:

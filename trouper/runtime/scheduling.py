@@ -12,6 +12,7 @@ from trouper.bus.address import Address, check_name, encode, new_id
 from trouper.bus.bus import Bus
 from trouper.bus.census import subject_counts
 from trouper.bus.lanes import CONTROL
+from trouper.bus.mail import Position
 from trouper.errors import NotFound
 from trouper.runtime.submitting import Details, check_options
 
@@ -83,7 +84,7 @@ async def _find(bus: Bus, name: str) -> ScheduleInfo | None:
     scheduler = ledger.behavior
     assert isinstance(scheduler, Scheduler)
     for stored in unread:
-        if stored.seq > ledger.head.entry.cursors.get(CONTROL, 0):
+        if not ledger.head.entry.has_taken(Position(CONTROL, stored.seq)):
             for fact in scheduler.receive((await bus.mailboxes.open(stored)).mail, time.time()):
                 assert isinstance(fact, Set)
                 scheduler.apply(fact)

@@ -14,7 +14,7 @@ from trouper.bus.lanes import TASK, WORK
 from trouper.bus.mail import Letter, Mail
 from trouper.errors import UsageError
 from trouper.times import Span, Time, start_time
-from trouper.values import check_no_secret, plain
+from trouper.values import storable
 
 F = TypeVar("F", bound=Callable[..., Any])
 MESSAGE = "message"
@@ -110,8 +110,7 @@ def mail_for(actor: type[Actor] | str, message: object, id: str | None = None, r
         raise UsageError(f"A message must be a pydantic model or a dataclass, not {message!r:.60}.")
     if not isinstance(actor, str) and kind.__name__ not in handlers_of(actor):
         raise no_handler(actor, kind.__name__)
-    value = plain(message, "The message")
-    check_no_secret(message, "The message")
+    value = storable(message, "The message")
     return Mail(MESSAGE, id or new_id(), {"type": kind.__name__, "value": value}, reply_to)
 
 

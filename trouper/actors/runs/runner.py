@@ -132,10 +132,9 @@ class Runner(Behavior, Generic[T]):
             if run_id in runs.paused:  # The pause came first, when readers had no run to pin it on.
                 yield facts.RunPaused(run_id=run_id)
             return
-        if runs.claims.fingerprints[run_id] is None:
+        if was_overtaken := runs.claims.fingerprints[run_id] is None:
             yield facts.RunSkipped.model_validate(fields)
-            yield from tell(task, runs.results[run_id])
-        elif task.parent and run_id in runs.results:  # A person may have made this attempt before its parent did.
+        if was_overtaken or (task.parent and run_id in runs.results):  # A person may have retried before the parent.
             yield from tell(task, runs.results[run_id])
         if mail.reply_to and run_id in runs.results:
             yield Reply(mail.reply_to, runs.results[run_id].as_reply())
