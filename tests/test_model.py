@@ -57,7 +57,7 @@ async def test_a_stream_is_put_together_however_its_bytes_are_split(provider, mo
         ("a", "add", {"a": 1}),
         ("b", "now", {}),
     ]
-    assert list(reply.usage.model_dump().values()) == [1, 9, 4, 3, 2]
+    assert list(reply.usage.model_dump().values()) == [1, 9, 4, 3, 0, 2, None]
     assert provider.bodies[0] == {
         "model": "small:7b",
         "messages": [{"role": "user", "content": "Hi"}],
@@ -82,7 +82,9 @@ async def test_a_whole_conversation_is_sent_and_a_whole_reply_is_read(provider):
     history = [
         UserMessage("Look", [*files, Attachment.load("https://example.com/cat.jpg")]),
         AssistantMessage(
-            "", [ToolCall(id="c", name="add", arguments={"a": 1})], echo={"openai": {"reasoning_content": "Hm"}}
+            "",
+            [ToolCall(id="c", name="add", arguments={"a": 1})],
+            echo={"openai:m@127.0.0.1": {"reasoning_content": "Hm"}},
         ),
         ToolMessage("c", "add", "2"),
     ]

@@ -2,6 +2,7 @@
 
 import signal
 import traceback
+from typing import ClassVar
 
 
 class TrouperError(Exception):
@@ -41,20 +42,72 @@ class ActorError(TrouperError):
 
 
 class ModelError(TrouperError):
-    """A model call failed. If it is `transient`, another try may work, after `retry_after` seconds if given."""
+    """A model call failed. If it is `transient`, another try may work, after `retry_after` seconds if given.
+
+    `status` is that of a response which refused the request. If the request was `unsent`, no provider has seen it.
+    """
+
+    kind: ClassVar = "other"
+    transient = False
 
     def __init__(
         self,
         message: str,
         *,
         status: int | None = None,
-        transient: bool = False,
+        transient: bool | None = None,
         retry_after: float | None = None,
+        unsent: bool = False,
     ) -> None:
         super().__init__(message)
         self.status = status
-        self.transient = transient
+        self.transient = self.transient if transient is None else transient
         self.retry_after = retry_after
+        self.unsent = unsent
+
+
+class AuthError(ModelError):
+    """The provider refuses the key or the account. Mend that."""
+
+    kind: ClassVar = "auth"
+
+
+class RateLimited(ModelError):
+    """Wait. It is not `transient` if the account's quota is used up."""
+
+    kind: ClassVar = "rate_limit"
+    transient = True
+
+
+class ContextOverflow(ModelError):
+    """Send less, or choose a model with a larger window."""
+
+    kind: ClassVar = "context_overflow"
+
+
+class BadRequest(ModelError):
+    """Change the request."""
+
+    kind: ClassVar = "bad_request"
+
+
+class ModelNotFound(BadRequest):
+    """Check the model's name and the base URL."""
+
+    kind: ClassVar = "not_found"
+
+
+class TransientError(ModelError):
+    """The provider, the connection or the stream broke. Try again."""
+
+    kind: ClassVar = "transient"
+    transient = True
+
+
+class InvalidOutput(ModelError):
+    """The model's answer does not fit the type that was asked for, even after it was told so."""
+
+    kind: ClassVar = "invalid_output"
 
 
 def how_it_ended(exit_code: int) -> str:

@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 from pydantic import BaseModel, Field, model_validator
 
 from trouper.errors import UsageError
+from trouper.providers.options import Options
 from trouper.values import check_size
 
 
@@ -54,16 +55,24 @@ class Attachment(BaseModel, frozen=True, extra="forbid"):
 class Usage(BaseModel, frozen=True):
     requests: int = 0
     input_tokens: int = 0
+    """The whole prompt, with what was read from the cache or written to it."""
     output_tokens: int = 0
+    """With those of reasoning."""
     cached_tokens: int = 0
+    cache_write_tokens: int = 0
     reasoning_tokens: int = 0
+    cost: float | None = Field(default_factory=lambda counts: None if any(counts.values()) else 0.0)
+    """In US dollars, or None if any of it is unknown."""
 
     @property
     def total_tokens(self) -> int:
         return self.input_tokens + self.output_tokens
 
     def __add__(self, other: "Usage") -> "Usage":
-        return Usage(**{name: count + getattr(other, name) for name, count in vars(self).items()})
+        counts = {name: count + getattr(other, name) for name, count in vars(self).items() if name != "cost"}
+        return Usage(
+            **counts, cost=None if self.cost is None or other.cost is None else round(self.cost + other.cost, 12)
+        )
 
 
 class ToolCall(BaseModel, frozen=True):
@@ -77,6 +86,8 @@ class ToolCall(BaseModel, frozen=True):
 class UserMessage:
     text: str
     attachments: Sequence[Attachment] = ()
+    is_feedback: bool = False
+    """Trouper wrote it, to have an answer corrected."""
     role: Literal["user"] = "user"
 
 
@@ -86,7 +97,7 @@ class AssistantMessage:
     tool_calls: Sequence[ToolCall] = ()
     thinking: str = ""
     echo: dict[str, Any] | None = None
-    """Data that the provider wants back untouched, under the provider's name."""
+    """Data that a model wants back untouched, under a key that names it."""
     interrupted: bool = False
     role: Literal["assistant"] = "assistant"
 
@@ -115,6 +126,9 @@ class Request:
     messages: Sequence[Message]
     tools: Sequence[ToolSchema] = ()
     instructions: str = ""
+    options: Options = Options()  # noqa: RUF009
+    output: dict[str, Any] | None = None
+    """The JSON Schema that an answer must fit. Its root is an object."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -125,6 +139,8 @@ class Reply:
     usage: Usage = Usage(requests=1)  # noqa: RUF009
     finish: Finish = "stop"
     echo: dict[str, Any] | None = None
+    billed: Usage | None = None
+    """What the provider charges for, where that is not `usage`."""
 
     @property
     def message(self) -> AssistantMessage:

@@ -11,7 +11,7 @@ from trouper.errors import ModelError
 _TRANSIENT = {408, 409, 429}
 
 
-def from_response(response: httpx.Response, who: str, key_variable: str) -> ModelError:
+def from_response(response: httpx.Response, who: str, key_advice: str) -> ModelError:
     try:
         detail = describe(from_json(response.content))
     except ValueError:
@@ -19,7 +19,7 @@ def from_response(response: httpx.Response, who: str, key_variable: str) -> Mode
     status = response.status_code
     transient = (status in _TRANSIENT or status >= 500) and b"insufficient_quota" not in response.content
     transient = {"true": True, "false": False}.get(response.headers.get("x-should-retry", ""), transient)
-    advice = {401: f" Check {key_variable}.", 404: " Check the model's name and the base URL."}.get(status, "")
+    advice = {401: f" {key_advice}", 404: " Check the model's name and the base URL."}.get(status, "")
     message = f"{who} answered {status}: {detail[:2000].rstrip('.') or response.reason_phrase}.{advice}"
     return ModelError(message, status=status, transient=transient, retry_after=_retry_after(response.headers))
 

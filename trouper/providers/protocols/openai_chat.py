@@ -3,12 +3,11 @@
 import re
 from base64 import b64decode
 from collections.abc import Callable
-from typing import Any
 
 from pydantic_core import from_json, to_json
 
 from trouper.errors import ModelError
-from trouper.providers.errors import describe
+from trouper.providers.failures import describe
 from trouper.providers.messages import (
     Attachment,
     Finish,
@@ -20,9 +19,8 @@ from trouper.providers.messages import (
     Usage,
     UserMessage,
 )
+from trouper.providers.protocols.wire import Json, Target
 
-Json = dict[str, Any]
-PATH = "/chat/completions"
 _FINISHES: dict[str | None, Finish] = {
     None: "stop",
     "stop": "stop",
@@ -36,9 +34,17 @@ _UNSAFE = re.compile(r"[^A-Za-z0-9_-]")
 _AUDIO = {"audio/wav": "wav", "audio/x-wav": "wav", "audio/mpeg": "mp3"}
 
 
-def body(model: str, request: Request, *, stream: bool) -> Json:
+def enforces_output(target: Target, request: Request) -> bool:
+    return False
+
+
+def write(target: Target, request: Request) -> tuple[str, Json]:
     system = [{"role": "system", "content": request.instructions}] if request.instructions else []
-    fields: Json = {"model": model, "messages": [*system, *map(_message, request.messages)]}
+    fields: Json = {
+        "model": target.model,
+        "messages": [*system, *(_message(each, target.tag) for each in request.messages)],
+    }
+    fields |= request.options.model_dump(include={"temperature", "max_tokens"}, exclude_none=True)
     if request.tools:
         fields["tools"] = [
             {
@@ -47,12 +53,12 @@ def body(model: str, request: Request, *, stream: bool) -> Json:
             }
             for t in request.tools
         ]
-    if stream:
+    if target.stream:
         fields |= {"stream": True, "stream_options": {"include_usage": True}}
-    return fields
+    return "/chat/completions", fields
 
 
-def _message(message: Message) -> Json:
+def _message(message: Message, tag: str) -> Json:
     if isinstance(message, ToolMessage):
         return {"role": "tool", "tool_call_id": message.call_id, "content": message.text}
     if isinstance(message, UserMessage):
@@ -63,7 +69,7 @@ def _message(message: Message) -> Json:
     if not message.tool_calls:
         return {"role": "assistant", "content": message.text}
     calls = [_call(call) for call in message.tool_calls]
-    echo = message.echo.get("openai", {}) if message.echo else {}
+    echo = message.echo.get(tag, {}) if message.echo else {}
     return {"role": "assistant", "content": message.text or None, "tool_calls": calls, **echo}
 
 
@@ -95,7 +101,8 @@ def _part(attachment: Attachment) -> Json:
 class Reader:
     """Builds a reply from the chunks of a stream, or from one whole response."""
 
-    def __init__(self, on_text: Callable[[str], None] | None) -> None:
+    def __init__(self, target: Target, on_text: Callable[[str], None] | None) -> None:
+        self._tag = target.tag
         self._on_text = on_text
         self._text: list[str] = []
         self._thinking: list[str] = []
@@ -165,7 +172,7 @@ class Reader:
             reasoning_tokens=(used.get("completion_tokens_details") or {}).get("reasoning_tokens") or 0,
         )
         finish = "tool_calls" if calls and finish != "length" else finish
-        echo = {"openai": {"reasoning_content": thinking}} if calls and self._wants_thinking_back else None
+        echo = {self._tag: {"reasoning_content": thinking}} if calls and self._wants_thinking_back else None
         return Reply("".join(self._text), calls, thinking, usage, finish, echo)
 
 
