@@ -206,7 +206,7 @@ def one(): ...
         (lambda: Agent("a", model=ScriptedModel(), tools=[one, Toolset("t", [one])]), "two tools named 'one'"),
         (lambda: Agent("a", model=ScriptedModel(), tools=[remote("a")]), "toolset of the same name"),
         (lambda: Agent("my agent", model=ScriptedModel()), "not a valid agent name"),
-        (lambda: Agent(model="gpt-4o"), "Write it as 'openai:MODEL'"),
+        (lambda: Agent(model="gpt-4o"), "PROVIDER:MODEL"),
         (lambda: Agent(model=ScriptedModel(), tools=one), "takes a list of tools"),
         (lambda: Agent(model=ScriptedModel(), instructions=lambda: ""), "a function that takes a Context"),
         (lambda: Agent(model=ScriptedModel(), limits={"steps": 3}), "must be a Limits"),

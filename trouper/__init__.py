@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from trouper.actors.agent.spec import Limits
+    from trouper.actors.budgets.budget import Budget, RateLimit
     from trouper.actors.custom.actor import Actor, ActorContext, handler
     from trouper.actors.kernel.dead import DeadLetter
     from trouper.actors.runs.result import Result, RunFailed, RunWaiting
@@ -26,8 +27,11 @@ if TYPE_CHECKING:
         Unreadable,
         UsageError,
     )
+    from trouper.providers.base import LanguageModel
     from trouper.providers.messages import Attachment, Usage
     from trouper.providers.model import Model
+    from trouper.providers.prices import Price
+    from trouper.providers.routing import Router
     from trouper.runtime.agent import Agent
     from trouper.runtime.client import Client
     from trouper.runtime.connecting import SyncClient, connect
@@ -44,6 +48,7 @@ __all__ = [
     "Agent",
     "Attachment",
     "BrokerError",
+    "Budget",
     "Client",
     "Conflict",
     "Context",
@@ -51,11 +56,15 @@ __all__ = [
     "Event",
     "Group",
     "Item",
+    "LanguageModel",
     "Limits",
     "Model",
     "ModelError",
     "NotFound",
+    "Price",
+    "RateLimit",
     "Result",
+    "Router",
     "Run",
     "RunFailed",
     "RunInfo",
@@ -81,6 +90,7 @@ __all__ = [
 # Each name is imported on first use, so that `trouper --help` need not load the runtime.
 _HOMES = {
     "actors.agent.spec": ("Limits",),
+    "actors.budgets.budget": ("Budget", "RateLimit"),
     "actors.kernel.dead": ("DeadLetter",),
     "actors.subscriptions": ("subscribe",),
     "actors.supervisor.spec": ("Supervisor",),
@@ -103,7 +113,10 @@ _HOMES = {
         "UsageError",
     ),
     "providers.messages": ("Attachment", "Usage"),
+    "providers.base": ("LanguageModel",),
     "providers.model": ("Model",),
+    "providers.prices": ("Price",),
+    "providers.routing": ("Router",),
     "runtime.agent": ("Agent",),
     "runtime.client": ("Client",),
     "runtime.connecting": ("SyncClient", "connect"),

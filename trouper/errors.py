@@ -65,6 +65,11 @@ class ModelError(TrouperError):
         self.retry_after = retry_after
         self.unsent = unsent
 
+    @classmethod
+    def of_kind(cls, kind: str) -> type["ModelError"]:
+        family = [cls, *cls.__subclasses__(), *BadRequest.__subclasses__()]
+        return next((each for each in family if each.kind == kind), cls)
+
 
 class AuthError(ModelError):
     """The provider refuses the key or the account. Mend that."""
@@ -102,6 +107,16 @@ class TransientError(ModelError):
 
     kind: ClassVar = "transient"
     transient = True
+
+
+class CircuitOpen(TransientError):
+    """Every model of a router has failed so often that none is asked for now."""
+
+
+class BudgetSpent(ModelError):
+    """A budget has no room for the call, or cannot tell its price."""
+
+    kind: ClassVar = "budget"
 
 
 class InvalidOutput(ModelError):

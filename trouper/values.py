@@ -77,3 +77,9 @@ def typed(annotation: Any, value: object) -> Any:
 def digest(text: str) -> str:
     """A stable name for `text`: 24 hex digits."""
     return blake2b(text.encode(), digest_size=12).hexdigest()
+
+
+def dollars(amount: float) -> str:
+    """With the fractions of a cent that a single call may cost."""
+    whole, _, fraction = f"{amount:,.{2 if amount >= 1 else 6}f}".partition(".")
+    return f"${whole}.{fraction.rstrip('0'):0<2}"

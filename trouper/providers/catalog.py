@@ -53,3 +53,7 @@ def default_models() -> list[str]:
 def tier_models(tier: str) -> list[str]:
     """The models of that tier alone."""
     return []
+
+
+def user_price(name: str) -> dict[str, float] | None:
+    return None

@@ -141,6 +141,8 @@ class Reply:
     echo: dict[str, Any] | None = None
     billed: Usage | None = None
     """What the provider charges for, where that is not `usage`."""
+    output: Any = None
+    """From `complete`: the text, or a value of the type that was asked for."""
 
     @property
     def message(self) -> AssistantMessage:

@@ -1,23 +1,39 @@
 """A model behind an HTTP endpoint."""
 
-from collections.abc import Callable
+import re
 from dataclasses import replace
 from functools import cached_property
 from typing import Unpack
 
+from cachetools import LRUCache
+from pydantic_core import to_json
+
 from trouper import environment
-from trouper.errors import AuthError, ModelError
+from trouper.errors import AuthError, BadRequest, ModelError, UsageError
 from trouper.providers import catalog
-from trouper.providers.base import LanguageModel
+from trouper.providers.base import LanguageModel, OnText
 from trouper.providers.endpoint import Endpoint
 from trouper.providers.exchange import exchange
-from trouper.providers.messages import Reply, Request
+from trouper.providers.messages import Reply, Request, Usage
 from trouper.providers.options import ModelOptions, Options
+from trouper.providers.prices import Price, listed_cost
 from trouper.providers.protocols import wire_of
 from trouper.providers.protocols.wire import Target
 
+_ABOUT_OUTPUT = re.compile(r"schema|response.?format|output.?(config|format)|text.?format|json.mode|structured", re.I)
+_TOOL_PREAMBLE = {"anthropic": 550, "bedrock-converse": 550, "cohere": 1200}  # Tokens that the provider adds.
+
 
 class Model(LanguageModel):
+    """`Model("anthropic:claude-sonnet-4-6")`: a provider of the catalog, and its name for a model.
+
+    Args:
+        base_url, api_key: by default the provider's own, which are looked up on first use.
+        retries: further attempts after a failure that may pass.
+        price: by default the one in `trouper.toml`, or else in the price table.
+        options: temperature, max_tokens, reasoning_effort, tool_choice, stop, cache, timeout, headers, extra_body.
+    """
+
     def __init__(
         self,
         name: str,
@@ -26,16 +42,23 @@ class Model(LanguageModel):
         api_key: str | None = None,
         stream: bool = True,
         retries: int = 2,
+        price: Price | None = None,
         **options: Unpack[ModelOptions],
     ) -> None:
+        environment.keep_secret(api_key)
+        if name in catalog.TIERS:
+            raise UsageError(f"A tier is several models. Write Router({name!r}), or Agent(model={name!r}).")
+        if not isinstance(price, Price | None):
+            raise UsageError("A model's `price` must be a Price, such as Price(input=2.5, output=10).")
         self._provider, self._model = catalog.find(name)
         self.name = f"{self._provider.name}:{self._model}"
         self.stream = stream
         self.retries = retries
         self.options = Options.of(options)
+        self.price = price or (Price(**rates) if (rates := catalog.user_price(self.name)) else None)
         self._base_url = base_url
         self._api_key = api_key
-        environment.keep_secret(api_key)
+        self._refused_outputs: LRUCache[bytes, bool] = LRUCache(256)
 
     def __repr__(self) -> str:
         return f"Model({self.name!r})"
@@ -52,12 +75,31 @@ class Model(LanguageModel):
         host = self._endpoint.url.host
         return Target(self._model, self.stream, self._provider.dialect, host, tag=f"{self.name}@{host}")
 
-    async def attempt(self, request: Request, on_text: Callable[[str], None] | None = None) -> Reply:
-        request, wire = replace(request, options=self.options.under(request.options)), wire_of(self._provider.protocol)
+    def cost_of(self, usage: Usage) -> float | None:
+        return self.price.of(usage) if self.price else listed_cost(self._provider.priced_as, self._model, usage)
+
+    def tokens_in(self, request: Request) -> int:
+        preamble = _TOOL_PREAMBLE.get(self._provider.protocol, 0) if request.tools or request.output else 0
+        return preamble + super().tokens_in(request)
+
+    def enforces_output(self, request: Request) -> bool:
+        wire = wire_of(self._provider.protocol)
+        return not self._has_refused(request) and wire.enforces_output(self._target, request)
+
+    def _has_refused(self, request: Request) -> bool:
+        return bool(request.output and self._refused_outputs.get(to_json(request.output)))
+
+    async def attempt(self, request: Request, on_text: OnText = None) -> Reply:
+        request = replace(request, output=None) if self._has_refused(request) else request
+        endpoint, wire = self._endpoint, wire_of(self._provider.protocol)
         try:
-            return await exchange(self.name, self._endpoint, wire, self._target, request, on_text)
+            return await exchange(self.name, endpoint, wire, self._target, request, on_text)
         except ModelError as error:
+            error.args = (endpoint.redact(str(error)),)  # A server may quote a key, and this will be stored.
             if isinstance(error, AuthError):
-                self._endpoint.forget_key()
-            error.args = (self._endpoint.redact(str(error)),)  # A server may quote a key, and this will be stored.
+                endpoint.forget_key()
+            elif isinstance(error, BadRequest) and request.output and _ABOUT_OUTPUT.search(str(error)):
+                # No provider says which of its models take which schemas. The next attempt asks in words.
+                self._refused_outputs[to_json(request.output)] = True
+                error.transient, error.retry_after = True, 0
             raise

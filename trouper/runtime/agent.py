@@ -15,12 +15,15 @@ class Agent(AgentSpec):
 
     Args:
         name: its address. Tasks go to `trouper.task.<name>`.
-        model: a `Model`, or the name that one is made from, such as "openai:gpt-4o".
+        model: a `Model`, a name such as "openai:gpt-4o", a tier, or a list to fall back through. By default, the
+            configured one, or that of the last login, or of a key that is at hand.
         instructions: text, or a function of a `Context` that is called before each model call.
         tools: functions, `@tool`s, `Toolset`s and `remote(...)` toolsets.
         input: the type of its input, if that is not text.
+        output: the type of its answer, if that is not text.
         context: the type of the `context=` that its runs must carry.
         limits: on steps, time, parallel calls, the size of results, runs at once and outages.
+        budgets: `Budget`s and `RateLimit`s, which hold across all workers.
     """
 
     async def arun(self, input: object, *, deps: object = None, **options: Unpack[TaskOptions]) -> Result:
@@ -29,11 +32,11 @@ class Agent(AgentSpec):
         A turn that a crash left open in the session is finished first, and the same `id` resumes a run.
         Raises `RunFailed` if the run does not complete, and `RunWaiting` if it needs a person.
         """
-        return await script.run(self, Submission.of(self.name, input, **options), deps)
+        return await script.run(self, Submission.of(self, input, **options), deps)
 
     def astream(self, input: object, *, deps: object = None, **options: Unpack[TaskOptions]) -> AsyncGenerator[Event]:
         """`arun`, yielding the run's events and tokens. Closing the stream early cancels the run."""
-        return script.stream(self, Submission.of(self.name, input, **options), deps)
+        return script.stream(self, Submission.of(self, input, **options), deps)
 
     def run(self, input: object, *, deps: object = None, **options: Unpack[TaskOptions]) -> Result:
         """`arun`, blocking. It works in a notebook too, and Ctrl-C cancels the run."""

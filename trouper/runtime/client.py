@@ -19,6 +19,7 @@ from trouper.errors import NotFound, UsageError
 from trouper.providers.messages import Message
 from trouper.runtime import (
     asking,
+    budgeting,
     deciding,
     groups,
     inspecting,
@@ -28,12 +29,13 @@ from trouper.runtime import (
     summary,
     tapping,
 )
+from trouper.runtime.budgeting import BudgetInfo
 from trouper.runtime.groups import Group, GroupInfo
 from trouper.runtime.mapping import Inputs
 from trouper.runtime.patience import patience
 from trouper.runtime.pruning.pruner import Pruned, prune
 from trouper.runtime.run import Run, no_worker
-from trouper.runtime.submitting import Details, Submission, Submitter, TaskOptions, TimedDetails
+from trouper.runtime.submitting import Details, Submission, Submitter, TaskOptions, TimedDetails, output_of
 from trouper.runtime.summary import Approval, RunInfo, Status
 from trouper.times import Span, Time, seconds, start_time
 
@@ -50,7 +52,7 @@ class Client:
 
         The same `id` again gives the same run. With other input or another user it raises `Conflict`.
         """
-        return await self._submitter.submit(Submission.of(runnable_name(agent), input, **options))
+        return await self._submitter.submit(Submission.of(agent, input, **options))
 
     async def map(
         self, agent: Runnable, inputs: Inputs, *, id: str | None = None, **options: Unpack[TimedDetails]
@@ -59,11 +61,11 @@ class Client:
 
         If this is cut short, the same `id` and inputs carry on where it stopped.
         """
-        return await mapping.submit(self._bus, runnable_name(agent), inputs, id, options)
+        return await mapping.submit(self._bus, agent, inputs, id, options)
 
-    def group(self, id: str) -> Group:
-        """A handle on the group that has this `group.id`."""
-        return Group(self._bus, id)
+    def group(self, id: str, *, output: Any = None) -> Group:
+        """A handle on the group that has this `group.id`. Its results are made values of the type `output`."""
+        return Group(self._bus, id, output_of("", output))
 
     async def groups(self) -> list[GroupInfo]:
         """Newest first."""
@@ -93,9 +95,25 @@ class Client:
         async with patience(self._bus):
             await scheduling.remove(self._bus, name)
 
-    def run(self, id: str) -> Run:
-        """A handle on the run that has this `run.id`."""
-        return Run(self._bus, id)
+    async def budgets(self) -> list[BudgetInfo]:
+        """The budgets and rate limits that have been used, but for those of single runs."""
+        async with patience(self._bus):
+            return await budgeting.listed(self._bus)
+
+    async def budget(self, id: str) -> BudgetInfo:
+        async with patience(self._bus):
+            return await budgeting.one(self._bus, id)
+
+    async def raise_budget(
+        self, id: str, *, usd: float | None = None, tokens: int | None = None, requests: int | None = None
+    ) -> BudgetInfo:
+        """From now on the cap is this or the code's, whichever is higher. Runs that are parked for it go on."""
+        async with patience(self._bus):
+            return await budgeting.raise_to(self._bus, id, usd, tokens, requests)
+
+    def run(self, id: str, *, output: Any = None) -> Run:
+        """A handle on the run that has this `run.id`. Its result is made a value of the type `output`."""
+        return Run(self._bus, id, output=output_of("", output))
 
     async def runs(
         self,

@@ -101,14 +101,17 @@ class SyncClient(_Blocking):
     schedule = _waits(Client.schedule)
     schedules = _waits(Client.schedules)
     unschedule = _waits(Client.unschedule)
+    budgets = _waits(Client.budgets)
+    budget = _waits(Client.budget)
+    raise_budget = _waits(Client.raise_budget)
     unsubscribe = _waits(Client.unsubscribe)
     prune = _waits(Client.prune)
 
     def submit(self, agent: Runnable, input: object, **options: Unpack[TaskOptions]) -> SyncRun:
         return SyncRun(background.wait(self.inner.submit(agent, input, **options)))
 
-    def run(self, id: str) -> SyncRun:
-        return SyncRun(self.inner.run(id))
+    def run(self, id: str, *, output: Any = None) -> SyncRun:
+        return SyncRun(self.inner.run(id, output=output))
 
     def map(
         self, agent: Runnable, inputs: Inputs, *, id: str | None = None, **options: Unpack[TimedDetails]
@@ -118,8 +121,8 @@ class SyncClient(_Blocking):
             background.feed(send, inputs) if isinstance(inputs, Iterator) else background.wait(send(inputs))
         )
 
-    def group(self, id: str) -> SyncGroup:
-        return SyncGroup(self.inner.group(id))
+    def group(self, id: str, *, output: Any = None) -> SyncGroup:
+        return SyncGroup(self.inner.group(id, output=output))
 
     def retry_dead_letter(self, id: str, input: object = None) -> SyncRun | None:
         run = background.wait(self.inner.retry_dead_letter(id, input))

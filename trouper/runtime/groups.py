@@ -17,6 +17,7 @@ from trouper.bus.mail import Note
 from trouper.bus.notes import Noted
 from trouper.errors import NotFound, TrouperError
 from trouper.loops import each_of
+from trouper.providers.output import Output
 from trouper.runtime.patience import patience
 from trouper.runtime.run import Run
 
@@ -65,9 +66,10 @@ def place(agent: str, group: str, number: int) -> tuple[Address, str, str]:
 
 
 class Group:
-    def __init__(self, bus: Bus, id: str) -> None:
+    def __init__(self, bus: Bus, id: str, output: Output | None = None) -> None:
         self.id = check_name(id, "group id")
         self._bus = bus
+        self._output = output
 
     def __repr__(self) -> str:
         return f"Group({self.id!r})"
@@ -114,7 +116,7 @@ class Group:
                 is_told += bytes(max(number + 1 - len(is_told), 0))
                 if result and not is_told[number] and (number < header.sent or not header.is_whole):
                     is_told[number], told = True, told + 1
-                    yield number, result
+                    yield number, result.typed(self._output)
 
     async def _beyond(self, told: int) -> Header:
         """The header once it is whole, or has more tasks than that. A sender writes it every second."""

@@ -6,8 +6,10 @@ from collections.abc import AsyncIterable, AsyncIterator, Iterable, Mapping
 from contextlib import suppress
 from typing import Any, TypeAlias, Unpack
 
+from trouper.actors.budgets.budget import listed
 from trouper.actors.runs.result import Standing, standing_topic
 from trouper.actors.runs.task import Task
+from trouper.actors.supervisor.spec import Runnable, runnable_name
 from trouper.bus.address import new_id
 from trouper.bus.bus import Bus
 from trouper.bus.mail import Note
@@ -15,7 +17,15 @@ from trouper.errors import BrokerError, Conflict, TrouperError, UsageError
 from trouper.loops import cancel, each_of, streamed, within
 from trouper.runtime.groups import UNCOUNTED, Group, Header, State, header_topic, place
 from trouper.runtime.patience import patience
-from trouper.runtime.submitting import Details, Submission, Submitter, TimedDetails, check_options, with_times
+from trouper.runtime.submitting import (
+    Details,
+    Submission,
+    Submitter,
+    TimedDetails,
+    check_options,
+    output_of,
+    with_times,
+)
 from trouper.values import digest
 
 Inputs: TypeAlias = Iterable[object] | AsyncIterable[object]
@@ -23,20 +33,25 @@ _LAST_WORD = 5
 
 
 class Item:
-    """An input for `map` with options of its own, which override the group's. Its labels are added to theirs."""
+    """An input for `map` whose options override the group's. Its labels and budgets are added to theirs."""
 
     def __init__(self, input: object, **details: Unpack[Details]) -> None:
         check_options(details, Details, "An item")
+        if "output" in details:
+            raise UsageError("A group's results have one type. Give `output` to `map`, and not to an item.")
         self.input = input
         self.details: dict[str, Any] = {**details}
 
 
-async def submit(bus: Bus, agent: str, inputs: Inputs, id: str | None, options: Mapping[str, Any]) -> Group:
+async def submit(bus: Bus, agent: Runnable, inputs: Inputs, id: str | None, options: Mapping[str, Any]) -> Group:
     check_options(options, TimedDetails, "A group")
     if isinstance(inputs, str | bytes | Mapping) or not isinstance(inputs, Iterable | AsyncIterable):
         raise UsageError(f"`map` takes a list or another iterable of inputs, not {inputs!r:.60}.")
-    group = Group(bus, new_id() if id is None else id)
-    sender = _Sender(bus, group.id, agent, with_times(**{"priority": "low", **options}))
+    group = Group(bus, new_id() if id is None else id, output_of(agent, options.get("output")))
+    budgets = listed(options.get("budgets"), "batch")
+    sender = _Sender(
+        bus, group.id, runnable_name(agent), with_times(**{"priority": "low", **options, "budgets": budgets})
+    )
     try:
         await sender.send(streamed(inputs))
     except Exception as error:
@@ -110,8 +125,9 @@ class _Sender:
         input, own = (item.input, item.details) if isinstance(item, Item) else (item, {})
         try:
             labels = {**(self._options.get("labels") or {}), **(own.get("labels") or {})}
-            options: dict[str, Any] = {**self._options, **own, "labels": labels, "group": (self._id, number)}
-            task = Task.of(input, **options)
+            budgets = [*self._options["budgets"], *listed(own.get("budgets"), "run")]
+            options: dict[str, Any] = {**self._options, **own, "labels": labels, "budgets": budgets}
+            task = Task.of(input, **options, group=(self._id, number))
         except (UsageError, TypeError) as error:
             raise (type(error) if isinstance(error, UsageError) else UsageError)(f"Input {number}: {error}") from None
         submission = Submission(*place(self.header.agent, self._id, number), task, task.fingerprint)

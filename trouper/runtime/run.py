@@ -15,6 +15,7 @@ from trouper.bus.bus import Bus
 from trouper.bus.events import Event, Feed, split_cursor
 from trouper.bus.roster import Answer, Offer
 from trouper.errors import NotFound
+from trouper.providers.output import Output
 from trouper.runtime import summary
 from trouper.runtime.patience import patience
 from trouper.runtime.summary import RunInfo
@@ -25,13 +26,16 @@ _TEXT_FIELDS = {facts.ModelReplied.type: "text", facts.ModelFailed.type: "kept"}
 
 
 class Run:
-    def __init__(self, bus: Bus, id: str, start: str | None = None, fingerprint: str | None = None) -> None:
+    def __init__(
+        self, bus: Bus, id: str, start: str | None = None, fingerprint: str | None = None, output: Output | None = None
+    ) -> None:
         """Whoever has submitted the task gives a cursor before the run's first event, and the task's fingerprint."""
         self.address = Address.of_run(id)
         self.id = self.address.run_id(given_id(id))
         self._bus = bus
         self._start = start
         self._fingerprint = fingerprint
+        self._output = output
         self._missed: set[str] = set()
         self._has_mentioned_parking = False
 
@@ -99,7 +103,9 @@ class Run:
         """
         from trouper.runtime.retrying import retry_run  # It makes a `Run`.
 
-        return await retry_run(self._bus, self, input)
+        attempt = await retry_run(self._bus, self, input)
+        attempt._output = self._output
+        return attempt
 
     async def result(self) -> Result:
         """Wait for the run to end, in whichever way."""
@@ -111,7 +117,7 @@ class Run:
                 async for event in self._bus.events.stored(self.address, cursor):
                     cursor = event.cursor
                     if self._is_last(event):
-                        return summary.result_in(event)
+                        return summary.result_in(event).typed(self._output)
                     if event.run_id == self.id:
                         summary.note(runs, event)
                 if not is_first:
@@ -119,7 +125,7 @@ class Run:
                 is_first = False
                 while announced := await feed.next():
                     if self._is_last(announced[0]):
-                        return summary.result_in(announced[0])
+                        return summary.result_in(announced[0]).typed(self._output)
                     if announced[0].type == RunParked.type:
                         break
 

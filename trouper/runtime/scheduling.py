@@ -5,15 +5,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from trouper.actors.kernel.ledger import Ledger
 from trouper.actors.runs.task import Task
-from trouper.actors.schedules import SCHEDULES, Schedule, Scheduler, Set, set_letter
+from trouper.actors.schedules import SCHEDULES, Schedule, Scheduler, set_letter
 from trouper.bus.address import Address, check_name, encode, new_id
 from trouper.bus.bus import Bus
-from trouper.bus.census import subject_counts
-from trouper.bus.lanes import CONTROL
-from trouper.bus.mail import Position
 from trouper.errors import NotFound
+from trouper.runtime.peeking import addresses, peek
 from trouper.runtime.submitting import Details, check_options
 
 
@@ -63,31 +60,12 @@ async def remove(bus: Bus, name: str) -> None:
 
 
 async def listed(bus: Bus) -> list[ScheduleInfo]:
-    subjects, everyone = bus.subjects, Address(SCHEDULES.name, "*")
-    places = {
-        subjects.mail_stream: subjects.lane(CONTROL, everyone),
-        subjects.journal_stream: subjects.journal(everyone),
-    }
-    names = {
-        subjects.parts(subject)[2]
-        for stream, pattern in places.items()
-        async for subject, _ in subject_counts(bus.streams, stream, pattern)
-    }
-    return [info for name in sorted(names) if (info := await _find(bus, name))]
+    return [info for each in await addresses(bus, SCHEDULES) if (info := await _find(bus, each.key))]
 
 
 async def _find(bus: Bus, name: str) -> ScheduleInfo | None:
-    address = Address(SCHEDULES.name, name)
-    unread = [each async for each in bus.mailboxes.waiting(address, CONTROL)]  # First: it leaves once it is journaled.
-    ledger = Ledger(SCHEDULES, address, None)
-    await ledger.catch_up(bus.journal, await bus.journal.head(address))
-    scheduler = ledger.behavior
+    scheduler = await peek(bus, SCHEDULES, Address(SCHEDULES.name, name))
     assert isinstance(scheduler, Scheduler)
-    for stored in unread:
-        if not ledger.head.entry.has_taken(Position(CONTROL, stored.seq)):
-            for fact in scheduler.receive((await bus.mailboxes.open(stored)).mail, time.time()):
-                assert isinstance(fact, Set)
-                scheduler.apply(fact)
     return (
         _info(scheduler.schedule, scheduler.deadline(time.time()), scheduler.last_run) if scheduler.schedule else None
     )

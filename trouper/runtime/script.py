@@ -9,9 +9,11 @@ from contextlib import aclosing, asynccontextmanager, suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from trouper.actors.agent import spending
 from trouper.actors.agent.session import Session
 from trouper.actors.agent.spec import AgentSpec
-from trouper.actors.agent.state import Phase
+from trouper.actors.agent.state import Phase, Reservation
+from trouper.actors.budgets.account import ACCOUNTS, address_of
 from trouper.actors.kernel.host import Host
 from trouper.actors.kernel.visit import Visit
 from trouper.actors.runs.result import Result, RunFailed, RunWaiting
@@ -24,42 +26,43 @@ from trouper.runtime.broker import open_bus
 from trouper.runtime.run import Run, no_worker
 from trouper.runtime.settings import VARIABLES, Settings
 from trouper.runtime.submitting import Submission, Submitter
+from trouper.runtime.tellers import Tellers
 
 log = logging.getLogger("trouper")
 _CANCEL_WAIT = 5
 
 
 @asynccontextmanager
-async def _open_host(_: object) -> AsyncIterator[tuple[Host, Submitter]]:
+async def _open_host(_: object) -> AsyncIterator[tuple[Host, Submitter, Tellers]]:
     settings = Settings.load()
-    async with open_bus(settings) as bus, Host(bus, settings.timing) as host:
-        yield host, Submitter(bus)
+    async with open_bus(settings) as bus, Host(bus, settings.timing) as host, Tellers(host) as tellers:
+        yield host, Submitter(bus), tellers
 
 
 _hosts = PerLoop(_open_host)
 
 
-async def _host() -> tuple[Host, Submitter]:
+async def _host() -> tuple[Host, Submitter, Tellers]:
     """Files are read once for each folder and environment, and not for each run."""
     return await _hosts.get((os.getcwd(), *map(os.environ.get, VARIABLES.values())))  # noqa: PTH109
 
 
 async def run(agent: AgentSpec, submission: Submission, deps: object) -> Result:
-    agent.model.check()
-    host, submitter = await _host()
+    agent.model_for(submission.task).check()
+    host, submitter, tellers = await _host()
     await submitter.handle(submission)
-    return await _Script(host, agent, submission, deps).run()
+    return await _Script(host, tellers, agent, submission, deps).run()
 
 
 async def stream(agent: AgentSpec, submission: Submission, deps: object) -> AsyncGenerator[Event]:
-    agent.model.check()
-    host, submitter = await _host()
+    agent.model_for(submission.task).check()
+    host, submitter, tellers = await _host()
     handle = await submitter.handle(submission)
     running: list[asyncio.Task[Result]] = []
     has_ended = False
 
     def begin() -> None:
-        running.append(asyncio.create_task(_Script(host, agent, submission, deps).run()))
+        running.append(asyncio.create_task(_Script(host, tellers, agent, submission, deps).run()))
         running[0].add_done_callback(lambda _: feed.miss())
 
     try:
@@ -97,8 +100,9 @@ class _InScript(NamedTuple):
 class _Script:
     """The errand of seeing one run through."""
 
-    def __init__(self, host: Host, agent: AgentSpec, submission: Submission, deps: object) -> None:
+    def __init__(self, host: Host, tellers: Tellers, agent: AgentSpec, submission: Submission, deps: object) -> None:
         self._host = host
+        self._tellers = tellers
         self._agent = agent
         self._submission = submission
         self._run_id = submission.run_id
@@ -107,7 +111,9 @@ class _Script:
         self._lookouts: dict[Address, asyncio.Task[None]] = {}
         self._toolset_visits: set[asyncio.Task[None]] = set()
         self._missed: set[str] = set()
-        self._is_paused = False
+        self._accounts: set[Address] = set()
+        self._reserved: tuple[str, bool] | None = None
+        self._is_paused = self._has_looked = False
         is_new = submission.is_new and submission.address.session is None
         self._visit = Visit(host, _InScript(agent), submission.address, deps, self, is_new=is_new)
 
@@ -123,11 +129,12 @@ class _Script:
         finally:
             self._visit.leave()  # It may be finishing another run's call, and does so without this caller.
             await cancel(self._lookouts.values())
+        await self._tellers.calm(self._accounts)
         if not isinstance(self._outcome, Result):
             raise self._outcome or AssertionError("the visit ended before its errand")
         if self._outcome.status != "completed":
             raise RunFailed(self._outcome)
-        return self._outcome
+        return self._outcome.typed(self._submission.output)
 
     async def _cancel(self, visiting: asyncio.Task[None]) -> None:
         async def on_this_host() -> None:
@@ -135,7 +142,7 @@ class _Script:
             await asyncio.wait([visiting, *self._toolset_visits])
 
         async def on_a_new_host() -> None:
-            async with _open_host(None) as (host, _):
+            async with _open_host(None) as (host, _, _):
                 await Run(host.bus, self._run_id, "").cancel()
                 await host.visit(
                     Visit(host, _InScript(self._agent), self._submission.address, self._deps, _Until(self.is_over))
@@ -151,7 +158,10 @@ class _Script:
 
     def mail(self, session: Session) -> Mail | None:
         """A new task waits outside until the session is free: queued, it would be repeated if the script failed."""
-        state = session.state
+        state, is_first, self._has_looked = session.state, not self._has_looked, True
+        session.steps.expected = {self._run_id: self._submission.output} if self._submission.output else {}
+        if is_first and (wake := state.turn and spending.wake(state.turn)):  # The code's cap may be higher by now.
+            return wake
         is_settled = self._run_id in state.claims.fingerprints or not state.claims.admits(self._submission.task.user)
         return self._submission.mail if is_settled or not (state.turn or state.next_due(time.time())) else None
 
@@ -164,6 +174,9 @@ class _Script:
             advice = f"Run `trouper runs resume {turn.id}` (or cancel), then run this again."
             paused = RunWaiting(f"The session waits for the run {turn.id}, which is paused. {advice}", turn.id)
             return None if turn.calls_in(Phase.RUNNING) else paused
+        if turn and turn.parked and turn.parked.hold:
+            advice = f"Then run it again with id={given_id(turn.id)!r}."
+            return RunWaiting(f"The run {turn.id} is parked. {turn.parked.reason} {advice}", turn.id)
         if not (turn and turn.calls and turn.questions()) or turn.calls_in(Phase.RUNNING) or turn.calls_in(Phase.DUE):
             return None
         asked = turn.questions()[0]
@@ -180,12 +193,25 @@ class _Script:
         if (is_paused := self._run_id in session.state.paused) and not self._is_paused:
             log.warning("The run is paused until `trouper runs resume %s`.", self._run_id)
         self._is_paused = is_paused
-        awaited = session.state.turn.executors() if session.state.turn else []
+        turn = session.state.turn
+        awaited = [*(turn.executors() if turn else ()), *self._watch_accounts(turn.reservation if turn else None)]
         for address in self._lookouts.keys() - awaited:
             self._lookouts.pop(address).cancel()
         for address in awaited if not self._visit.has_left else ():
             if address not in self._lookouts:
-                self._lookouts[address] = asyncio.create_task(self._look_out(address))
+                look_out = self._tellers.attend if address.name == ACCOUNTS.name else self._look_out
+                self._lookouts[address] = asyncio.create_task(look_out(address))
+                self._lookouts[address].add_done_callback(self._leave_if_failed)
+
+    def _watch_accounts(self, held: Reservation | None) -> list[Address]:
+        """Each that the run has written to is stirred when a reservation moves on. Returns the one it waits for."""
+        if (reserved := (held.id, held.is_refused) if held else None) != self._reserved:
+            self._reserved = reserved
+            for address in self._accounts:
+                self._tellers.stir(address)
+        awaited = [address_of(held.awaited)] if held and held.awaited and not held.is_refused else []
+        self._accounts.update(awaited)
+        return awaited
 
     async def _look_out(self, address: Address) -> None:
         """A toolset's call is left to the workers that host it. If none does, it runs here."""
@@ -203,8 +229,11 @@ class _Script:
 
     def _on_toolset_visit_end(self, visiting: asyncio.Task[None]) -> None:
         self._toolset_visits.remove(visiting)
-        if not visiting.cancelled() and visiting.exception():  # Its answer will not come.
-            self._outcome = visiting.exception()
+        self._leave_if_failed(visiting)
+
+    def _leave_if_failed(self, task: asyncio.Task[None]) -> None:
+        if not task.cancelled() and task.exception():  # The answer will not come.
+            self._outcome = task.exception()
             self._visit.leave()
 
 

@@ -8,13 +8,18 @@ from typing import Any, NamedTuple, TypedDict
 from cachetools import LRUCache
 from pydantic import ValidationError
 
+from trouper.actors.agent.spec import AgentSpec
+from trouper.actors.budgets.budget import Budgets
 from trouper.actors.runs.task import EXPIRE, Attachable, Claims, Task, order
+from trouper.actors.supervisor.spec import Runnable, runnable_name
 from trouper.bus.address import Address, new_id
 from trouper.bus.bus import Bus
 from trouper.bus.events import cursor_past
 from trouper.bus.lanes import TASK, TASK_LANES, Priority, ranked
 from trouper.bus.mail import Letter, Mail
 from trouper.errors import Conflict, UsageError
+from trouper.providers.options import ModelOptions
+from trouper.providers.output import Output
 from trouper.runtime.patience import patience
 from trouper.runtime.run import Run
 from trouper.times import Span, Time, ahead, start_time
@@ -29,6 +34,10 @@ class Details(TypedDict, total=False):
     context: object
     attachments: Iterable[Attachable]
     priority: Priority
+    model: str | list[str] | None
+    model_options: ModelOptions | None
+    output: Any
+    budgets: Budgets | None
 
 
 class TimedDetails(Details, total=False):
@@ -59,22 +68,37 @@ def with_times(
     return details | {"not_before": start, "deadline": end}
 
 
+def output_of(runnable: Runnable, output: Any) -> Output | None:
+    """The type that the caller expects, if it knows one."""
+    if output is not None:
+        return Output.of(output)
+    return runnable.answers if isinstance(runnable, AgentSpec) else None
+
+
 class Submission(NamedTuple):
     address: Address
     id: str
     run_id: str
     task: Task
     fingerprint: str | None  # None if the id was made just now, so that there is no other task to tell this from.
+    output: Output | None = None
 
     @classmethod
     def of(
-        cls, name: str, input: object, *, session: str | None = None, id: str | None = None, **details: Any
+        cls, runnable: Runnable, input: object, *, session: str | None = None, id: str | None = None, **details: Any
     ) -> "Submission":
         check_options(details, TaskOptions, "A run")
-        chosen = new_id() if id is None else id
+        name, chosen = runnable_name(runnable), new_id() if id is None else id
         address = Address.solo(name, chosen) if session is None else Address.of(name, session)
         run_id, task = address.run_id(chosen), Task.of(input, **with_times(**details))
-        return cls(address, chosen, run_id, task, None if id is None else task.fingerprint)
+        return cls(
+            address,
+            chosen,
+            run_id,
+            task,
+            None if id is None else task.fingerprint,
+            output_of(runnable, details.get("output")),
+        )
 
     @property
     def is_new(self) -> bool:
@@ -125,7 +149,7 @@ class _Reading:
         return submission.run_id in self._starts, cursor_past(self._starts.get(submission.run_id, head.seq))
 
     async def _check(self, submission: Submission) -> None:
-        _, _, run_id, task, fingerprint = submission
+        _, _, run_id, task, fingerprint, _ = submission
         is_new = submission.is_new
         # The queue first: a task leaves it only once the journal has it. A new id needs only the session's user.
         if not (is_new and self._journaled.is_opened):
@@ -171,14 +195,14 @@ class Submitter:
         self._readings: LRUCache[Address, _Reading] = LRUCache(_SESSIONS_REMEMBERED)
 
     async def submit(self, submission: Submission) -> Run:
-        address, id, run_id, _, fingerprint = submission
+        address, id, run_id, _, fingerprint, output = submission
         reading = self._reading(address)
         advice = f"The task may be stored: submit it again with id={id!r}, which is safe."
         async with patience(self._bus, advice), reading.turn:
             exists, start = await reading.look(submission)
             if not exists and not await submission.post(self._bus) and not submission.is_new:
                 await reading.look(submission)  # Another came first, by a moment.
-        return Run(self._bus, run_id, start, fingerprint)
+        return Run(self._bus, run_id, start, fingerprint, output)
 
     async def handle(self, submission: Submission) -> Run:
         """For a run that the caller will host. Raises `Conflict` if a task that was accepted first has its place."""

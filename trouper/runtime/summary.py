@@ -59,6 +59,8 @@ class RunInfo:
     retry_of: str | None = None
     progress: dict[str, Any] | None = None
     """The latest report of a call that is in flight."""
+    budget: str | None = None
+    """The budget or rate limit that it waits for."""
     reason: str | None = None
     """Why it is parked."""
     paused: bool = False
@@ -87,6 +89,12 @@ class RunInfo:
                 self.reason = None
             case facts.ModelReplied.type:
                 self.usage += Usage(**data["usage"])
+            case facts.ModelFailed.type if data.get("usage"):
+                self.usage += Usage(**data["usage"])
+            case facts.ReservationAsked.type:
+                self.budget, self.reason = data["budget"], None
+            case facts.ReservationGranted.type | facts.ReservationClosed.type:
+                self.budget = self.budget if data.get("retry_at") else None
             case facts.ApprovalAsked.type:
                 asked = Approval(data["request_id"], self.id, data["tool"], data["arguments"], data["in_doubt"])
                 self.approvals[data["id"]], self.reason = asked, None
@@ -109,7 +117,7 @@ class RunInfo:
                 self.usage += Usage(**data["usage"])
             case life.Finished.type | life.Errored.type:
                 self.status, self.output, self.error = data["status"], data["output"], data["error"]
-                self.toolsets, self.children, self.paused, self.reason = {}, {}, False, None
+                self.toolsets, self.children, self.paused, self.reason, self.budget = {}, {}, False, None, None
         if self.status not in FINAL:
             self.status = self._standing()
 
@@ -118,7 +126,7 @@ class RunInfo:
             return "paused" if self.paused else "parked"
         if self.started is None:
             return "scheduled" if self.not_before else "queued"
-        return "waiting" if self.approvals or self.toolsets or self.children else "running"
+        return "waiting" if self.approvals or self.toolsets or self.children or self.budget else "running"
 
 
 def result_in(event: Event) -> Result:

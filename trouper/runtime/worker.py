@@ -13,6 +13,7 @@ from importlib.metadata import version
 from typing import Any, Self, TypeAlias, Unpack
 
 from trouper.actors.agent.spec import AgentSpec
+from trouper.actors.budgets.account import ACCOUNTS
 from trouper.actors.custom.actor import Actor
 from trouper.actors.custom.behavior import ActorKind
 from trouper.actors.kernel.behavior import Kind
@@ -107,7 +108,7 @@ class Worker:
             await stack.enter_async_context(host)
             self._subscribers = [Subscriber(host, each) for each in subscriptions]
             pumps: list[Pump] = [*self._subscribers]
-            for kind in (*self.kinds.values(), LIMITERS, SCHEDULES):
+            for kind in (*self.kinds.values(), LIMITERS, SCHEDULES, ACCOUNTS):
                 is_limited = isinstance(kind, AgentSpec) and kind.limits.concurrency
                 gate = Line(bus.journal, kind.name).has_room if is_limited else None
                 pumps += [Intake(host, kind, queue, gate) for queue in bus.tickets.queues(kind.name, settings.lease)]

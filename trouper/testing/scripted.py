@@ -19,6 +19,7 @@ from trouper.providers.messages import (
     Usage,
     UserMessage,
 )
+from trouper.providers.prices import Price
 from trouper.values import plain
 
 Line: TypeAlias = str | ToolCall | Sequence[str | ToolCall] | Reply | Exception
@@ -41,9 +42,11 @@ class ScriptedModel(LanguageModel):
     Tokens are counted as words. `delay` is the pause before each word. `requests` holds the latest.
     """
 
-    name = "scripted"
-
-    def __init__(self, *steps: Step, delay: float = 0, retries: int = 0) -> None:
+    def __init__(
+        self, *steps: Step, delay: float = 0, retries: int = 0, name: str = "scripted", price: Price | None = None
+    ) -> None:
+        self.name = name
+        self.price = price
         self.requests: deque[Request] = deque(maxlen=_REMEMBERED)
         self.retries = retries
         self._steps = steps
@@ -67,7 +70,7 @@ class ScriptedModel(LanguageModel):
     def _step_for(self, messages: Sequence[Message]) -> Step:
         place = 0
         for message in reversed(messages):
-            if isinstance(message, UserMessage):
+            if isinstance(message, UserMessage) and not message.is_feedback:
                 break
             place += isinstance(message, AssistantMessage)
         if place < len(self._steps):

@@ -2,8 +2,11 @@
 
 from typing import Any
 
+from pydantic import BaseModel
+
 from trouper.actors.runs.facts import RunFact
 from trouper.actors.tools.tool import ToolSpec
+from trouper.errors import ModelError
 from trouper.providers.messages import Finish, ToolCall, Usage
 
 
@@ -38,6 +41,58 @@ class ModelFailed(RunFact, frozen=True):
     retry_at: float | None = None
     crashed: bool = False
     kept: str = ""
+    cause: str = ModelError.kind
+    transient: bool = False
+    retry_after: float | None = None
+    fall_to: int | None = None
+    """The place of the model that is asked next, at once."""
+    usage: Usage | None = None
+    cut_at: int = 0
+    """The cap on output that was set for a budget's sake, if the reply ran into it."""
+
+    def as_error(self) -> ModelError:
+        return ModelError.of_kind(self.cause)(self.error, transient=self.transient, retry_after=self.retry_after)
+
+
+class OutputRejected(RunFact, frozen=True):
+    """The answer does not fit the output type, and the model is told so."""
+
+    type = "llm.output.error"
+    error: str
+
+
+class Plan(BaseModel, frozen=True):
+    """The call that a reservation is for. Tokens are counted only if some budget counts them."""
+
+    model: str
+    place: int
+    input_tokens: int | None = None
+    least_output: int = 0
+    most_output: int = 0
+
+
+class ReservationAsked(RunFact, frozen=True):
+    type = "reservation.before"
+    hold: str
+    budget: str
+    plan: Plan
+
+
+class ReservationGranted(RunFact, frozen=True):
+    type = "reservation.after"
+    budget: str
+    share: float
+    at: float
+
+
+class ReservationRefused(RunFact, frozen=True):
+    type = "reservation.error"
+    budget: str
+
+
+class ReservationClosed(RunFact, frozen=True):
+    type = "reservation.closed"
+    retry_at: float | None
 
 
 class ToolsRequested(RunFact, frozen=True):

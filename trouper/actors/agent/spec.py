@@ -3,12 +3,15 @@
 import inspect
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, ClassVar, Self, TypeAlias
 
+from cachetools import LRUCache
 from pydantic import PydanticUserError, ValidationError
 
 from trouper.actors.agent.session import Session
 from trouper.actors.agent.state import RESULT_CHARS
+from trouper.actors.budgets import budget
 from trouper.actors.runs.task import Brief, Task
 from trouper.actors.tools.context import Context
 from trouper.actors.tools.tool import ToolSpec, by_name, listed
@@ -16,7 +19,8 @@ from trouper.actors.tools.toolset import Remote, Toolset
 from trouper.bus.address import Address, check_name
 from trouper.errors import UsageError, explain
 from trouper.providers.base import LanguageModel
-from trouper.providers.model import Model
+from trouper.providers.output import REPAIRS, Output
+from trouper.providers.routing import ModelChoice, model_of
 from trouper.values import accepts, adapter, plain, typed
 
 Instructions: TypeAlias = str | Callable[[Context], str | Awaitable[str]]
@@ -38,6 +42,9 @@ class Limits:
     result_chars: int = RESULT_CHARS
     """How much of a tool's result the model sees. The journal keeps all of it."""
 
+    repairs: int = REPAIRS
+    """How often the model may correct an answer that does not fit the output type."""
+
     concurrency: int | None = None
     """Runs at work at once, across all workers. One that is paused, parked or waits for a person does not count."""
 
@@ -50,6 +57,8 @@ class Limits:
         for name in ("steps", "parallel_tools", "result_chars", *["concurrency"] * (self.concurrency is not None)):
             if not (isinstance(value := getattr(self, name), int) and value > 0):
                 raise UsageError(f"Limits({name}=...) must be a whole number above zero, not {value!r}.")
+        if not (isinstance(self.repairs, int) and self.repairs >= 0):
+            raise UsageError(f"Limits(repairs=...) must be a whole number from 0 up, not {self.repairs!r}.")
         if self.seconds is not None and not (
             isinstance(self.seconds, int | float) and 0 < self.seconds <= _MOST_SECONDS
         ):
@@ -63,23 +72,29 @@ class AgentSpec:
         self,
         name: str = "agent",
         *,
-        model: str | LanguageModel,
+        model: ModelChoice | None = None,
         instructions: Instructions = "",
         tools: Iterable[ToolSource] = (),
         input: Any = str,
+        output: Any = str,
         context: Any = Any,
         limits: Limits = Limits(),
+        budgets: budget.Budgets = (),
     ) -> None:
         self.name = check_name(name, "agent name")
         owner = f"The agent {name!r}"
-        self.model = Model(model) if isinstance(model, str) else model
+        self._named_model = None if model is None else model_of(model)
+        self._other_models: LRUCache[str, LanguageModel] = LRUCache(64)
         self.instructions = instructions
         self.tools = listed(tools, owner)
         self.input = input
+        self.output = output
+        self.answers = Output.of(output)
         self.context = context
         self.limits = limits
-        if not isinstance(self.model, LanguageModel):
-            raise UsageError(f"The model of {name!r} must be a name like 'openai:gpt-4o' or a Model.")
+        self.budgets = budget.listed(budgets, "agent")
+        self.room_for_instructions = 0 if isinstance(instructions, str) else 1000
+        """The tokens that budgets reserve for instructions that are not yet made."""
         if not (isinstance(instructions, str) or accepts(instructions, 1)):
             raise UsageError(f"The instructions of {name!r} must be text, or a function that takes a Context.")
         if not isinstance(limits, Limits):
@@ -103,18 +118,38 @@ class AgentSpec:
         }
 
     def __repr__(self) -> str:
-        return f"Agent({self.name!r}, model={self.model.name!r})"
+        return f"Agent({self.name!r}, model={self._named_model and self._named_model.name!r})"
+
+    @cached_property
+    def model(self) -> LanguageModel:
+        """If none was named, the default, which is looked up on first use."""
+        return self._named_model or model_of(None)
+
+    def model_for(self, task: Brief) -> LanguageModel:
+        """Raises `UsageError`."""
+        if task.model is None or (self._named_model and task.model == self._named_model.name):
+            return self.model
+        if (key := repr(task.model)) not in self._other_models:
+            self._other_models[key] = model_of(task.model)
+        return self._other_models[key]
+
+    def output_for(self, task: Brief) -> Output:
+        """A schema that is the agent's own stands for its type, whose validators then apply."""
+        schema = task.output_schema
+        return self.answers if schema is None or schema == self.answers.schema else Output.of(schema)
 
     def replace(self, **changes: Any) -> Self:
         """A variant, with some of the constructor's arguments changed."""
-        names = inspect.signature(AgentSpec).parameters
-        return type(self)(**{name: getattr(self, name) for name in names} | changes)
+        own = {name: getattr(self, name) for name in inspect.signature(AgentSpec).parameters if name != "model"}
+        own["model"] = self._named_model
+        return type(self)(**own | changes)
 
     def activate(self, address: Address, deps: object) -> Session:
         return Session(self, self.limits, address, deps)
 
     def checked(self, task: Task) -> Task:
         """The task, with its input and context as their declared types make them."""
+        self.output_for(task)
         if self.context is not Any:
             task = task.model_copy(update={"context": self._check("context", self.context, task.context)})
         if self.input is not str:

@@ -13,9 +13,11 @@ from trouper.actors.runs.facts import Ended, RunStarted
 from trouper.actors.tools.tool import ToolSpec
 from trouper.bus.address import Address
 from trouper.providers.messages import AssistantMessage, Message, ToolCall, ToolMessage, UserMessage
+from trouper.providers.output import feedback
 from trouper.values import digest
 
 RESULT_CHARS = 50_000
+OUTGROWN = "outgrown"  # The cause of a failure that only calls for a larger reservation.
 MODEL = ""  # Its name among those of the tools.
 
 
@@ -44,11 +46,28 @@ class OpenCall:
 
 
 @dataclass(slots=True)
+class Reservation:
+    id: str
+    plan: facts.Plan
+    shares: dict[str, float] = field(default_factory=dict)  # What each account has granted.
+    granted_at: float = 0
+    awaited: str | None = None  # The account that has been asked, or has refused.
+    is_refused: bool = False
+
+
+@dataclass(slots=True)
 class Turn(state.Turn):
     said: list[Message] = field(default_factory=list)  # What it has added to the history.
     steps: int = 0
     asking: bool = False  # A model call is in flight.
-    failures: int = 0
+    asked: int = 0
+    failures: int = 0  # Rounds in which every model failed.
+    round: list[facts.ModelFailed] = field(default_factory=list)  # The failures of this one.
+    fall_to: int = 0
+    repairs: int = 0
+    reservation: Reservation | None = None
+    reservations: int = 0
+    cut_at: int = 0
     retry_at: float = 0
     crashes: dict[str, int] = field(default_factory=dict)  # Workers lost in a row to the model, or to each tool.
     calls: dict[str, OpenCall] = field(default_factory=dict)
@@ -96,7 +115,7 @@ class SessionState(state.RunsState[Turn]):
         """The earlier attempt's calls and their results move to the end of the history, so none is made again."""
         moved = set(map(id, earlier.said))
         self.messages = [each for each in self.messages if id(each) not in moved]
-        done = [each for each in earlier.said[1:] if not isinstance(each, AssistantMessage) or each.tool_calls]
+        done = [each for each in earlier.said if isinstance(each, ToolMessage) or getattr(each, "tool_calls", None)]
         unfinished = [each for each in earlier.last_calls.values() if each.is_unfinished]
         is_same = earlier.start.input == turn.start.input
         turn.final = earlier.final if is_same else None
@@ -117,9 +136,10 @@ class SessionState(state.RunsState[Turn]):
     def _apply_to_turn(self, turn: Turn, fact: Fact) -> None:
         match fact:
             case facts.ModelCalled():
-                turn.asking, turn.retry_at = True, 0
+                turn.asking, turn.retry_at, turn.asked = True, 0, turn.asked + 1
             case facts.ModelReplied():
                 turn.asking, turn.failures, turn.parked = False, 0, None
+                turn.round, turn.fall_to, turn.cut_at = [], 0, 0
                 turn.crashes.pop(MODEL, None)
                 turn.steps += 1
                 turn.usage += fact.usage
@@ -129,17 +149,31 @@ class SessionState(state.RunsState[Turn]):
             case facts.CallFact():
                 self._apply_to_call(turn, turn.calls[fact.id], fact)
             case facts.ModelFailed():
-                turn.asking, turn.retry_at = False, fact.retry_at or 0
-                turn.failures += 0 if fact.crashed else 1
-                turn.crashes[MODEL] = turn.crashes.get(MODEL, 0) + 1 if fact.crashed else 0
-                if fact.kept:
-                    self._say(turn, AssistantMessage(fact.kept, interrupted=True))
+                self._apply_failure(turn, fact)
+            case facts.OutputRejected():
+                turn.repairs += 1
+                self._say(turn, feedback(fact.error))
             case facts.ToolsRequested():
                 turn.listed[fact.toolset] = False
             case facts.ToolsListed():
                 turn.listed[fact.toolset] = True
                 if fact.tools is not None:
                     self.remote_tools[fact.toolset] = {spec.name: spec for spec in fact.tools}
+            case _:
+                _apply_to_reservation(turn, fact)
+
+    def _apply_failure(self, turn: Turn, fact: facts.ModelFailed) -> None:
+        turn.asking, turn.retry_at, turn.cut_at = False, fact.retry_at or 0, fact.cut_at or turn.cut_at
+        turn.crashes[MODEL] = turn.crashes.get(MODEL, 0) + 1 if fact.crashed else 0
+        if fact.usage:
+            turn.usage += fact.usage
+        if fact.kept:
+            self._say(turn, AssistantMessage(fact.kept, interrupted=True))
+        if fact.fall_to is not None:
+            turn.round += [] if fact.cause == OUTGROWN else [fact]
+            turn.fall_to = fact.fall_to
+        elif not fact.crashed:
+            turn.failures, turn.round, turn.fall_to = turn.failures + 1, [], 0
 
     def _apply_to_call(self, turn: Turn, call: OpenCall, fact: facts.CallFact) -> None:
         match fact:
@@ -169,6 +203,22 @@ class SessionState(state.RunsState[Turn]):
         if all(each.answer for each in turn.calls.values()):
             self._say(turn, *(each.answer for each in turn.calls.values() if each.answer))
             turn.calls, turn.last_calls = {}, turn.calls
+
+
+def _apply_to_reservation(turn: Turn, fact: Fact) -> None:
+    held = turn.reservation
+    match fact:
+        case facts.ReservationAsked():
+            turn.reservation = held or Reservation(fact.hold, fact.plan)
+            turn.reservation.awaited, turn.reservations = fact.budget, turn.reservations + 1
+        case facts.ReservationGranted() if held:
+            held.shares[fact.budget], held.granted_at, held.awaited = fact.share, fact.at, None
+        case facts.ReservationRefused() if held:
+            held.shares, held.is_refused = {}, True
+            turn.round, turn.fall_to = [], 0  # By the time it is woken, the first model may have room too.
+        case facts.ReservationClosed() if held:
+            turn.reservation, turn.retry_at = None, fact.retry_at or 0
+            turn.parked = None if held.is_refused else turn.parked
 
 
 def as_text(value: Any) -> str:

@@ -8,7 +8,7 @@ from trouper.actors.kernel.behavior import Decisions, Kind, Refuse
 from trouper.actors.kernel.ledger import Draft, Ledger
 from trouper.bus.address import Address
 from trouper.bus.journal import Committed, blank
-from trouper.bus.lanes import CONTROL, WORK, WORK_LANES
+from trouper.bus.lanes import CONTROL, TASK, WORK, WORK_LANES
 from trouper.bus.mail import Mail, Position
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ class Errand(Protocol):
     """What a visit is for."""
 
     def mail(self, behavior: Any) -> Mail | None:
-        """What to hand the actor, if anything. Asked again after a takeover."""
+        """What to hand the actor, if anything. Asked until it gives a task, and again after a takeover."""
 
     def is_over(self, behavior: Any) -> bool: ...
 
@@ -105,7 +105,8 @@ class Visit(Activation):
 
     def _advance(self, ledger: Ledger, draft: Draft) -> bool:
         if not (self._has_handed_in or self.has_left) and (mail := self._errand.mail(ledger.behavior)):
-            self._has_handed_in = self.has_delivered = True
+            if mail.kind == TASK:
+                self._has_handed_in = self.has_delivered = True
             draft.add(self._unless_refused(ledger.behavior.receive(mail, draft.now)))
         return super()._advance(ledger, draft)
 

@@ -4,9 +4,11 @@ from typing import Any, Literal
 
 from pydantic import Field
 
+from trouper.actors.budgets.budget import Budget
 from trouper.actors.kernel.behavior import Fact
 from trouper.actors.runs.result import FinalStatus, Result
-from trouper.actors.runs.task import Brief
+from trouper.actors.runs.task import Brief, Origin, lineage
+from trouper.bus.address import Address
 from trouper.providers.messages import Usage
 
 
@@ -17,6 +19,22 @@ class RunFact(Fact, frozen=True):
 class Accepted(RunFact, Brief, frozen=True):
     fingerprint: str
     reply_to: str | None
+
+    def inherited(self) -> dict[str, Any]:
+        """By a child, which spends from the same budgets."""
+        return {name: getattr(self, name) for name in Origin.model_fields} | {
+            "budgets": [*map(self.bound, self.budgets)]
+        }
+
+    def bound(self, budget: Budget) -> Budget:
+        """Tied to this run, with its retries, or to its batch. A run outside a batch is a batch of one."""
+        if budget.owner or budget.per not in (None, "run", "batch"):
+            return budget
+        if self.group and budget.per != "run":
+            return budget.model_copy(update={"per": "batch", "owner": self.group[0]})
+        address = Address.of_run(self.run_id)
+        owner = f"{address}:{lineage(self.run_id)[0]}" if address.session else str(address)
+        return budget.model_copy(update={"per": "run", "owner": owner})
 
 
 class RunQueued(Accepted, frozen=True):
@@ -50,7 +68,9 @@ class RunParked(RunFact, frozen=True):
     type = "agent.run.parked"
     reason: str
     since: float
-    until: float
+    until: float | None
+    hold: str | None = None
+    """The reservation that a budget has refused. If the budget is raised, the run is told."""
 
 
 class RunResumed(RunFact, frozen=True):
@@ -87,6 +107,7 @@ class Ended(RunFact, frozen=True):
     status: FinalStatus
     output: Any = None
     error: str | None = None
+    cause: str | None = None
     usage: Usage = Usage()
     truncated: bool = False
     accepted: bool = True

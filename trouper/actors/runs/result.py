@@ -9,6 +9,7 @@ from trouper.bus.address import given_id
 from trouper.bus.mail import Note
 from trouper.errors import TrouperError
 from trouper.providers.messages import Usage
+from trouper.providers.output import Output
 
 FinalStatus: TypeAlias = Literal["completed", "failed", "cancelled"]
 
@@ -18,9 +19,17 @@ class Result(BaseModel, frozen=True):
     status: FinalStatus
     output: Any = None
     error: str | None = None
+    cause: str | None = None
+    """The `kind` of the `ModelError` behind a failure, such as "auth", "context_overflow" or "budget"."""
     usage: Usage = Usage()
     truncated: bool = False
     """The model ran into its cap on output, so `output` stops short."""
+
+    def typed(self, output: Output | None) -> "Result":
+        """With its output made a value of that type. Raises `InvalidOutput`."""
+        if output is None or output.is_text or self.status != "completed":
+            return self
+        return self.model_copy(update={"output": output.typed(self.output)})
 
     def as_reply(self) -> dict[str, Any]:
         """What a task's `reply_to` is sent."""

@@ -13,11 +13,13 @@ from trouper.actors.runs.task import CANCEL, EXPIRE, PAUSE, RESUME, Brief, Task,
 from trouper.bus.address import Address, given_id
 from trouper.bus.lanes import TASK, WORK, ranked
 from trouper.bus.mail import Letter, Mail, Reply
+from trouper.bus.public import INTERNAL_FIELDS
 from trouper.errors import Conflict, TrouperError, UsageError, explain
 
 ENDED = "ended"
 _MAX_QUEUED = 256  # Further tasks for a busy session wait in the broker.
-_TASK_FIELDS = "input, id, user, labels, context, attachments, priority, deadline, not_before and reply_to"
+_LONGEST_TROUBLE = 300  # Another worker may wake the run, and this one would never hear.
+_TASK_FIELDS = ", ".join(["id", "reply_to", *(each for each in Task.model_fields if each not in INTERNAL_FIELDS)])
 _TOO_LATE = "The run reached its deadline before it could start."
 
 
@@ -226,7 +228,7 @@ class Runner(Behavior, Generic[T]):
         elif turn.stopping:
             times = [turn.stopping.until]
         else:
-            times = [turn.start.deadline or 0, turn.parked.until if turn.parked else 0, self._next_try(turn, now)]
+            times = [turn.start.deadline or 0, (turn.parked and turn.parked.until) or 0, self._next_try(turn, now)]
         return min((each for each in (*times, *runs.expiring.values()) if each > now), default=None)
 
     def _next_try(self, turn: T, now: float) -> float:
@@ -235,7 +237,9 @@ class Runner(Behavior, Generic[T]):
 
     def trouble(self) -> tuple[str, float] | None:
         parked = self.runs.turn.parked if self.runs.turn else None
-        return (f"Runs are parked. {parked.reason}", parked.until) if parked else None
+        return (
+            (f"Runs are parked. {parked.reason}", parked.until or parked.since + _LONGEST_TROUBLE) if parked else None
+        )
 
     def lane(self) -> str:
         task = self.runs.turn.start if self.runs.turn else self.runs.next_due(float("inf"))

@@ -1,5 +1,6 @@
 """The runs at one address, folded from their facts. They take turns: one is in progress, and the rest wait."""
 
+import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
@@ -64,7 +65,7 @@ class RunsState(ABC, Generic[T]):
         return earlier if earlier and is_same and earlier.status == "completed" else None
 
     def is_held(self, turn: T, now: float) -> bool:
-        return turn.id in self.paused or (turn.parked is not None and now < turn.parked.until)
+        return turn.id in self.paused or (turn.parked is not None and now < (turn.parked.until or math.inf))
 
     def apply(self, fact: Fact) -> None:
         turn = self.turn if self.turn and self.turn.id == fact.run_id else None

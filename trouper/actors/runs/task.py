@@ -8,22 +8,32 @@ from typing import Annotated, Any, Self, TypeAlias
 
 from pydantic import AfterValidator, BaseModel, Field, ValidationError
 
+from trouper.actors.budgets.budget import Budget, Budgets, listed
 from trouper.bus.address import Address, check_name, given_id
 from trouper.bus.lanes import CONTROL, Priority
 from trouper.bus.mail import Letter, Mail
 from trouper.errors import Conflict, UsageError, explain
 from trouper.providers.messages import Attachment
+from trouper.providers.options import Options
+from trouper.providers.output import Output
 from trouper.values import check_no_secret, check_size, digest, plain
 
 Attachable: TypeAlias = Attachment | str | PathLike[str]
 CANCEL, EXPIRE, PAUSE, RESUME = "cancel", "expire", "pause", "resume"
 _RETRY = re.compile(r"retry-([0-9a-f]{12})-(\d{1,9})")
+_SECRET_HEADER = re.compile(r"auth|key|token$|secret|cookie|password|credential|signature|^host$")
 _END_OF_TIME = 7_258_118_400  # The year 2200. The broker's timers overflow not far beyond.
 Moment: TypeAlias = Annotated[float, Field(gt=0, lt=_END_OF_TIME)]
 
 
 def _canonical(run_id: str) -> str:
     return Address.of_run(run_id).run_id(given_id(run_id))
+
+
+def _without_keys(options: Options) -> Options:
+    if secret := next(filter(_SECRET_HEADER.search, options.headers or ()), None):
+        raise ValueError(f"a run's options are stored, so give the header {secret!r} to the Model instead")
+    return options
 
 
 class Origin(BaseModel, frozen=True):
@@ -35,12 +45,6 @@ class Origin(BaseModel, frozen=True):
     priority: Priority = "normal"
     deadline: Moment | None = None
 
-    def inherited(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in _INHERITED}
-
-
-_INHERITED = tuple(Origin.model_fields)
-
 
 class Brief(Origin, frozen=True):
     """The fields of a task, which the events that accept it repeat."""
@@ -48,6 +52,11 @@ class Brief(Origin, frozen=True):
     input: Any
     attachments: list[Attachment] = Field(default_factory=list)
     not_before: Moment | None = None
+    model: str | list[str] | None = None
+    """In place of the agent's."""
+    model_options: Annotated[Options, AfterValidator(_without_keys)] | None = None
+    output_schema: dict[str, Any] | None = None
+    budgets: list[Budget] = Field(default_factory=list)
     parent: Annotated[str, AfterValidator(_canonical)] | None = None
     """The run that is told the result."""
     group: tuple[Annotated[str, AfterValidator(check_name)], Annotated[int, Field(ge=0, lt=2**32)]] | None = None
@@ -65,6 +74,8 @@ class Task(Brief, frozen=True, extra="forbid"):
         user: str | None = None,
         labels: Mapping[str, str] | None = None,
         context: object = None,
+        output: Any = None,
+        budgets: Budgets | None = None,
         **more: Any,
     ) -> Self:
         if isinstance(attachments, Attachment | str | PathLike):
@@ -74,6 +85,16 @@ class Task(Brief, frozen=True, extra="forbid"):
         origin = plain({"user": user, "labels": labels or {}, "context": context}, "The context")
         stored = plain(input, "The input")
         check_no_secret([input, context], "The input or the context")
+        if output is not None:
+            more["output_schema"] = plain(Output.of(output).schema, "The output type")
+        if budgets is not None:
+            more["budgets"] = listed(budgets, "run")
+        if (model := more.get("model")) is not None and not all(isinstance(each, str) for each in _listed(model)):
+            raise UsageError(
+                "A run's `model` is stored, so it must be a name. For a Model, use agent.replace(model=...)."
+            )
+        if isinstance(options := more.get("model_options"), Mapping):
+            more["model_options"] = Options.of(options)
         try:
             return cls(input=stored, attachments=files, **origin, **more)
         except ValidationError as error:
@@ -84,6 +105,10 @@ class Task(Brief, frozen=True, extra="forbid"):
         """Equal for tasks that count as the same when they share an id."""
         files = [each.data or each.url for each in self.attachments]
         return digest(json.dumps([self.input, files, self.user], sort_keys=True))
+
+
+def _listed(one_or_more: object) -> list[object]:
+    return [*one_or_more] if isinstance(one_or_more, list | tuple) else [one_or_more]
 
 
 def order(kind: str, run_id: str) -> Letter:

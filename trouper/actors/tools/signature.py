@@ -11,6 +11,7 @@ from pydantic import ConfigDict, Field, PydanticUserError, ValidationError, crea
 from pydantic.json_schema import GenerateJsonSchema
 from typing_extensions import evaluate_forward_ref
 
+from trouper import schemas
 from trouper.actors.tools.context import Context
 from trouper.errors import UsageError, explain
 from trouper.values import typed
@@ -125,19 +126,11 @@ def _derived(name: str, parameters: list[_Parameter]) -> tuple[Parser, dict[str,
 
 
 def _given(name: str, schema: dict[str, Any]) -> tuple[Parser, dict[str, Any]]:
-    import jsonschema  # Slow to import, and seldom needed.
-    import referencing
-
-    kind = jsonschema.validators.validator_for(schema)
-    try:
-        kind.check_schema(schema)
-    except jsonschema.SchemaError as error:
-        raise UsageError(f"The schema of the tool {name!r} is not valid: {error.message}") from None
-    validator = kind(schema, registry=referencing.Registry())  # An empty registry fetches nothing.
+    check = schemas.checker(schema, f"the tool {name!r}")
 
     def parse(arguments: dict[str, Any]) -> dict[str, Any]:
-        if error := jsonschema.exceptions.best_match(validator.iter_errors(arguments)):
-            raise BadArguments(f"{error.json_path}: {error.message}")
+        if problem := check(arguments):
+            raise BadArguments(problem)
         values: dict[str, Any] = typed(Any, arguments)  # A copy, which the tool is free to change.
         return values
 

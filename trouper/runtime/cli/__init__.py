@@ -4,7 +4,20 @@ from typing import Annotated
 
 import typer
 
-from trouper.runtime.cli import approvals, backup, broker, demo, dlq, fleet, groups, runs, schedules, tasks, worker
+from trouper.runtime.cli import (
+    approvals,
+    backup,
+    broker,
+    budgets,
+    demo,
+    dlq,
+    fleet,
+    groups,
+    runs,
+    schedules,
+    tasks,
+    worker,
+)
 
 app = typer.Typer(
     help="LLM agents as durable actors on NATS. Start with `trouper demo`.",
@@ -19,6 +32,7 @@ for command in (fleet.doctor, fleet.prune, fleet.unsubscribe, backup.backup, bac
     app.command()(command)
 app.add_typer(runs.app, name="runs")
 app.add_typer(approvals.app, name="approvals")
+app.add_typer(budgets.app, name="budgets")
 app.add_typer(dlq.app, name="dlq")
 app.add_typer(groups.app, name="groups")
 app.add_typer(schedules.app, name="schedules")

@@ -12,7 +12,8 @@ if TYPE_CHECKING:
     from trouper.bus.events import Event
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
-_UNSHOWN = {"fingerprint", "echo", "accepted", "id", "decision_id", "caller", "until", "deadline", "finish", "since"}
+_UNSHOWN = {"hold", "plan", "terms", "output_schema", "transient", "fall_to", "cut_at", "least", "most"}
+_UNSHOWN |= {"fingerprint", "echo", "accepted", "id", "decision_id", "caller", "until", "deadline", "finish", "since"}
 _TIMES = {"at", "due", "not_before", "retry_at"}
 
 
@@ -58,6 +59,12 @@ def brief(value: object, width: int = 60) -> str:
 def clock(time: float) -> str:
     moment = datetime.fromtimestamp(time)
     return moment.strftime("%H:%M:%S" if moment.date() == datetime.now().date() else "%Y-%m-%d %H:%M:%S")
+
+
+def cost(usd: float | None) -> str:
+    from trouper.values import dollars
+
+    return "unknown" if usd is None else dollars(usd)
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]], *, if_empty: str) -> None:
@@ -107,6 +114,7 @@ def event_line(event: "Event", *, with_run: bool = True) -> str:
     shown |= {key: clock(shown[key]) for key in shown.keys() & _TIMES}
     if usage := shown.pop("usage", None):
         shown["tokens"] = usage["input_tokens"] + usage["output_tokens"]
+        shown |= {"cost": cost(usage["cost"])} if usage.get("cost") else {}
     if calls := shown.pop("tool_calls", None):
         shown["calls"] = ",".join(each["name"] for each in calls)
     details = " ".join(f"{key}={brief(value, 300 if key == 'error' else 80)}" for key, value in shown.items())

@@ -35,9 +35,17 @@ async def list_runs(
             output.say_json(run)
     else:
         rows = (
-            (r.id, r.status, output.clock(r.created), r.usage.total_tokens, output.brief(r.input, 50)) for r in runs
+            (
+                r.id,
+                r.status,
+                output.clock(r.created),
+                r.usage.total_tokens,
+                output.cost(r.usage.cost),
+                output.brief(r.input, 50),
+            )
+            for r in runs
         )
-        output.table(("RUN", "STATUS", "CREATED", "TOKENS", "INPUT"), rows, if_empty="No runs.")
+        output.table(("RUN", "STATUS", "CREATED", "TOKENS", "COST", "INPUT"), rows, if_empty="No runs.")
     if len(runs) == limit > 0:
         output.note(f"These are the newest {limit}. `--limit 0` lists all.")
 
@@ -55,13 +63,14 @@ async def show(client: "Client", id: RunId, as_json: Json = False) -> None:
         return
     waits_for = [f"a decision on {each.id}" for each in info.approvals.values()]
     waits_for += [f"the toolset {each}" for each in set(info.toolsets.values())]
-    waits_for += info.children.values()
+    waits_for += [*info.children.values(), *([f"the budget {info.budget}"] if info.budget else [])]
     output.fields({"run": info.id, "status": info.status, "reason": info.reason, "waits for": ", ".join(waits_for)})
     times = {"starts": info.not_before, "deadline": info.deadline}
     output.fields({label: output.clock(time) for label, time in times.items() if time} | {"retry of": info.retry_of})
     output.fields({"user": info.user, "input": info.input, "output": info.output, "error": info.error})
     usage = info.usage
-    output.say(f"{'usage':<9} {usage.requests} requests, {usage.input_tokens} tokens in, {usage.output_tokens} out\n")
+    output.fields({"usage": f"{usage.requests} requests, {usage.input_tokens} tokens in, {usage.output_tokens} out"})
+    output.fields({"cost": f"{output.cost(usage.cost)}\n"})
     for event in events:
         output.say(output.event_line(event, with_run=False))
 

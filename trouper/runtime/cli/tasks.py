@@ -55,11 +55,18 @@ async def submit(
     ] = None,
     delay: Annotated[str | None, Option(metavar="SPAN", help="Start only after so long.")] = None,
     at: Annotated[str | None, Option(metavar="DATE", help="Start only then.")] = None,
+    model: Annotated[str | None, Option(help="In place of the agent's, such as openai:gpt-4o or tier2.")] = None,
+    budget: Annotated[
+        float | None, Option(metavar="USD", help="The most that the run, or the batch, may cost.")
+    ] = None,
     wait: Annotated[bool, Option("--wait", help="Print the answer instead of the id.")] = False,
     as_json: Json = False,
 ) -> None:
     """Queue a task for the workers, or a batch of them."""
+    from trouper.actors.budgets.budget import Budget
+
     options = details(user, label, context, priority)
+    options.update(model=model, budgets=None if budget is None else Budget(usd=budget))
     options.update(id=id, attachments=attach or (), deadline=deadline, delay=delay, at=at)
     if (text is None) == (file is None) or (file and session):
         fail("Give the input, or else --from FILE, which takes no --session.")

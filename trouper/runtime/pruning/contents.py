@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from trouper.actors.budgets.facts import Asked as Reserved
 from trouper.actors.custom.behavior import Failed, Handled, Received
 from trouper.actors.kernel import dead
 from trouper.actors.kernel.dead import MailRefused
@@ -48,8 +49,16 @@ class Contents:
             elif type == Answered.type:
                 self.last_ending = len(self.seqs) - 1
                 self.keepers.add(Address(*data["caller"]))
+            elif type == Reserved.type:
+                self.keepers.add(Address.of_run(data["hold"].rpartition("/")[0]))
+                scope, _, owner = str(committed.address.session).partition(":")
+                self.groups.update([header_topic(owner)] if scope.startswith("batch") else [])
             elif type == MailRefused.type:
                 self.topics.add(dead.topic(data["dead_letter"]))
+
+    def groups_in_need(self) -> set[str]:
+        """A group has its runs' results, so it needs only those that it may retry, and its budget."""
+        return set() if self.ended and all(self.ended.values()) else self.groups
 
     @property
     def is_finished(self) -> bool:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from cachetools import LRUCache
 
+from trouper.actors.budgets.account import ends_with_its_runs
 from trouper.actors.custom.behavior import Received
 from trouper.actors.kernel.dead import DeadLetter
 from trouper.actors.kernel.parking import all_parked
@@ -80,7 +81,7 @@ class _Pruner:
             async for address, seq, entry, _, stored_at, _ in entries:
                 if stored_at >= self._cutoff or seq > end:
                     break
-                if address.name.startswith(SYSTEM):
+                if address.name.startswith(SYSTEM) and not ends_with_its_runs(address):
                     last_old[address] = entry.base
                 elif not (entry.is_tombstone or address in seen or address in self._spared):
                     seen[address] = None
@@ -130,8 +131,7 @@ class _Pruner:
         for topic in contents.topics:
             if await self._bus.notes.get(DeadLetter, topic):
                 return None
-        # A group has its runs' results, so it needs only those that it may retry.
-        for topic in () if all(contents.ended.values()) else contents.groups - self._spared:
+        for topic in contents.groups_in_need() - self._spared:
             if await groups.is_kept(self._bus, topic):
                 return None
         for keeper in contents.keepers - self._spared:

@@ -1,0 +1,105 @@
+"""Typed answers: what the model is asked for, and what is made of its text."""
+
+import re
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any
+
+from pydantic import PydanticUserError
+from pydantic_core import from_json, to_json
+
+from trouper import schemas
+from trouper.errors import InvalidOutput, UsageError, explain
+from trouper.providers.messages import Reply, UserMessage
+from trouper.values import adapter, typed
+
+REPAIRS = 2
+_WRAPPER = "value"
+_FENCED = re.compile(r"^```(?:json)?[ \t]*\r?\n(.*)\n[ \t]*```", re.DOTALL | re.MULTILINE | re.IGNORECASE)
+
+
+class Output:
+    """A type that pydantic knows, or a JSON Schema."""
+
+    def __init__(self, kind: Any) -> None:
+        self._type = Any if isinstance(kind, dict) else kind
+        self.schema: dict[str, Any] = kind if isinstance(kind, dict) else adapter(kind).json_schema()
+        self._check = schemas.checker(kind, "the output") if isinstance(kind, dict) else None
+        self.is_text = self.schema == {"type": "string"}
+        self._is_wrapped = self.schema.get("type") != "object"
+        self.wanted = None if self.is_text else _wrapped(self.schema) if self._is_wrapped else self.schema
+        """For `Request.output`."""
+
+    @staticmethod
+    def of(kind: Any) -> "Output":
+        try:
+            return _of_schema(to_json(kind)) if isinstance(kind, dict) else _of_type(kind)
+        except (PydanticUserError, TypeError, NameError, SyntaxError):
+            raise UsageError(f"`output` must be a type that pydantic knows, not {kind!r:.80}.") from None
+
+    def typed(self, value: object) -> Any:
+        """From JSON's types. Raises `InvalidOutput`."""
+        try:
+            if not (problem := self._check and self._check(value)):
+                return typed(self._type, value)
+        except Exception as error:  # noqa: BLE001 - Validators are the user's code.
+            problem = explain(error)
+        raise InvalidOutput(f"The answer does not fit the output type. {problem:.2000}")
+
+    def read(self, reply: Reply) -> Any:
+        """The answer in JSON's types, as the model gave it: to validate it twice might change it twice."""
+        if self.is_text:
+            return reply.text
+        if reply.finish in ("length", "content_filter"):
+            why = "Raise `max_tokens`" if reply.finish == "length" else "The provider's filter stopped it"
+            raise InvalidOutput(f"The answer was cut short. {why}.")
+        value = _json_in(reply.text)
+        if self._is_wrapped and isinstance(value, dict) and value.keys() == {_WRAPPER}:
+            with suppress(InvalidOutput):
+                self.typed(value[_WRAPPER])
+                return value[_WRAPPER]
+            with suppress(InvalidOutput):  # The type's own field may have that name.
+                self.typed(value)
+                return value
+            value = value[_WRAPPER]
+        self.typed(value)
+        return value
+
+
+_of_type = lru_cache(maxsize=256)(Output)
+
+
+@lru_cache(maxsize=256)
+def _of_schema(schema: bytes) -> Output:
+    return Output(from_json(schema))
+
+
+def _wrapped(schema: dict[str, Any]) -> dict[str, Any]:
+    """Providers take only an object at the root."""
+    inner = dict(schema)
+    shared: dict[str, Any] = {key: inner.pop(key) for key in ("$defs", "definitions") if key in inner}
+    return {"type": "object", "properties": {_WRAPPER: inner}, "required": [_WRAPPER], **shared}
+
+
+def _json_in(text: str) -> Any:
+    """A model that is only asked for JSON may think aloud first, or put it in a code block."""
+    with suppress(ValueError):
+        return from_json(text, allow_inf_nan=False)
+    answer = text.partition("</think>")[2] or text
+    fenced = _FENCED.search(answer)
+    try:
+        return from_json(fenced[1] if fenced else answer, allow_inf_nan=False)
+    except ValueError as error:
+        raise InvalidOutput(f"The answer is not JSON: {error}.") from None
+
+
+def asking_for(schema: dict[str, Any]) -> str:
+    return f"Give your final answer as JSON that fits this schema, with nothing else:\n{to_json(schema).decode()}"
+
+
+def feedback(problem: str) -> UserMessage:
+    return UserMessage(f"{problem}\nAnswer again, with only the corrected JSON.", is_feedback=True)
+
+
+def may_repair(reply: Reply, made: int, allowed: int) -> bool:
+    return made < allowed and reply.finish not in ("length", "content_filter")
