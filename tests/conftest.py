@@ -15,7 +15,11 @@ from tests.support.cluster import Cluster
 from tests.support.processes import Processes
 from tests.support.provider import Provider
 from trouper.bus.bus import Bus
+from trouper.providers.config import built_in
 from trouper.runtime.broker.binary import find_server
+
+SETTING = re.compile(r"(TROUPER|NATS|OPENAI|AZURE_OPENAI|AWS|VAULT)_.*|TIER\d_MODELS|.*_PROXY")
+PROVIDER_VARIABLES = {name for each in built_in().values() for name in (*each.key_variables, *each.url_variables)}
 
 
 def pytest_addoption(parser):
@@ -49,8 +53,11 @@ def shared_broker(request, binary, tmp_path_factory):
 def project(shared_broker, tmp_path, monkeypatch):
     """Each test has a folder and a namespace of its own, and none of the developer's settings or keys."""
     for name in list(os.environ):
-        if name.upper().startswith(("TROUPER_", "NATS_", "OPENAI_")) or name.upper().endswith("_PROXY"):
+        if name in PROVIDER_VARIABLES or SETTING.fullmatch(name.upper()):
             monkeypatch.delenv(name)
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    for name in ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "BOTO_CONFIG"):
+        monkeypatch.setenv(name, str(tmp_path / name.lower()))
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
     monkeypatch.setenv("NATS_URL", shared_broker.url)
     monkeypatch.setenv("TROUPER_NAMESPACE", f"t{secrets.token_hex(6)}")

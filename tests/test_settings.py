@@ -6,7 +6,7 @@ from trouper.runtime.settings import Settings
 
 def test_arguments_beat_the_environment_then_dot_env_then_the_project_then_the_user(project, monkeypatch):
     (user := project / "config/trouper").mkdir(parents=True)
-    (user / "trouper.toml").write_text("concurrency = 1")
+    (user / "trouper.toml").write_text("concurrency = 1\n[models]\n[providers.openai]\n[prices]")
     assert Settings.load().concurrency == 1
     (project / "trouper.toml").write_bytes("\ufeff# Größe\r\nconcurrency = 2\r\n".encode())
     assert Settings.load().concurrency == 2
@@ -22,6 +22,7 @@ def test_arguments_beat_the_environment_then_dot_env_then_the_project_then_the_u
     ("file", "content", "message"),
     [
         ("trouper.toml", b"concurency = 2", r"`concurency` in .*trouper.toml is not valid. The settings are url"),
+        ("trouper.toml", b"[provider.x]", r"`provider` in .* is not valid. .*\[providers\]"),
         ("trouper.toml", b"concurrency = ", r"Cannot read .*trouper.toml.*Invalid value"),
         ("trouper.toml", "lease = 2".encode("utf-16"), "TOML in UTF-8"),
         (".env", b"TROUPER_CONCURRENCY=0", "TROUPER_CONCURRENCY is not valid. Input should be greater"),

@@ -1,16 +1,25 @@
 """Where a model is served, and with which credentials."""
 
-from collections.abc import Mapping
+import re
+from base64 import b64encode
+from collections.abc import Iterable, Mapping
+from typing import NoReturn
 
 import httpx
+from cachetools import FIFOCache
 
 from trouper import environment
 from trouper.errors import UsageError
-from trouper.providers import http
-from trouper.providers.catalog import Provider
+from trouper.providers import access, addresses, http, references
+from trouper.providers.credentials import aws
+from trouper.providers.credentials.keys import Lease, is_sendable, redact
+from trouper.providers.tables import Provider
 
-_SHORTEST_SECRET = 7
 _TIMEOUT = 600
+_HEADERS = {"content-type": "application/json", "user-agent": "trouper"}
+_PROTOCOL_HEADERS = {"anthropic": {"anthropic-version": "2023-06-01"}}
+_SECRET_HEADER = re.compile("auth|key|token|secret|cookie|password", re.IGNORECASE)
+_MOST_REMEMBERED = 4096
 
 
 class Endpoint:
@@ -19,47 +28,101 @@ class Endpoint:
     def __init__(
         self, provider: Provider, model: str, base_url: str | None, api_key: str | None, headers: Mapping[str, str]
     ) -> None:
-        name, variables = f"{provider.name}:{model}", environment.variables()
-        own = next(filter(None, map(variables.get, provider.url_variables)), None)
-        base = (base_url or own or provider.base_url).strip().rstrip("/")
-        found = next(filter(None, map(variables.get, provider.key_variables)), "")
-        key = (found if api_key is None else api_key).strip()
-        self.key_advice = f"Check {provider.key_variables[0]}."
-        if not key and base == provider.base_url:
-            raise UsageError(f"{name} needs a key. Set {provider.key_variables[0]} in the environment or in .env.")
-        if not (key.isascii() and key.isprintable()):
-            raise UsageError(f"The key for {name} holds a line break or a foreign character. Copy it again.")
-        try:
-            url = httpx.URL(base)
-        except httpx.InvalidURL:
-            url = httpx.URL()
-        if url.scheme not in ("http", "https") or not url.host:
-            raise UsageError(f"The base URL for {name} must look like https://HOST/v1.")
-        self.url, self._proxy = url, http.proxy_for(url)
-        self._headers = {"content-type": "application/json", "user-agent": "trouper", **provider.headers}
-        if key:
-            self._headers[provider.key_header] = f"Bearer {key}" if provider.key_header == "authorization" else key
-        given = (key, url.password, *headers.values(), *url.params.values())
-        self._secrets = [word for each in given for word in each.split() if len(word) >= _SHORTEST_SECRET]
+        variables = environment.variables()
+        found = access.find(provider, variables, base_url, api_key, headers)
+        self.url = addresses.for_model(provider, found.url, model, variables, is_own=bool(base_url))
+        self.source, self.key_advice = found.source, found.advice
+        self._keeper, self._key_header, self._proxy = (
+            found.keeper,
+            access.key_header(provider),
+            http.proxy_for(self.url),
+        )
+        self._lease = self._keeper.lease or Lease("")  # The one last answered.
+        if not is_sendable(self._lease.key):
+            raise UsageError(
+                f"The key for {provider.name} holds a line break or a foreign character. Copy it again. {found.advice}"
+            )
+        place = provider.place("headers")
+        own = {name: references.expand(value, variables, place) for name, value in provider.headers.items()}
+        if not all(map(is_sendable, own.values())):
+            raise UsageError(f"Each of {place} must be one line of ASCII.")
+        self._headers = _HEADERS | _PROTOCOL_HEADERS.get(provider.protocol, {}) | own
+        self._secrets = _words(
+            *self._keeper.secrets,
+            *headers.values(),
+            *(value for name, value in own.items() if _SECRET_HEADER.search(name)),
+            *(variables[name] for value in provider.headers.values() for name in references.VARIABLE.findall(value)),
+            *(value for name, value in self.url.params.items() if name != "api-version"),
+            *((self.url.password, _basic(self.url)) if self.url.password else ()),
+        )
+        self._later_secrets: FIFOCache[str, None] = FIFOCache(_MOST_REMEMBERED)
         environment.keep_secret(*self._secrets)
+
+    def __reduce__(self) -> NoReturn:
+        raise UsageError("A model that is in use holds its key, so it cannot be copied or sent to another process.")
 
     async def post(
         self, path: str, content: bytes, headers: Mapping[str, str], timeout: float | None
     ) -> httpx.Response:
-        """The body of the response is left unread. `path` is encoded already, and may have a query."""
+        """The body of the response is left unread. `path` is encoded already, and may have a query.
+
+        Raises `ModelError` if the key cannot be fetched. After a 401, a newer key is tried at once.
+        """
         path, _, query = path.partition("?")
         base, _, own_query = self.url.raw_path.decode().partition("?")
         query = "&".join(filter(None, (own_query, query)))
         url = self.url.copy_with(raw_path=f"{base.rstrip('/')}{path}{'?' * bool(query)}{query}".encode())
-        timeout = timeout or _TIMEOUT
+        self._remember(value for name, value in headers.items() if _SECRET_HEADER.search(name))
+        lease = await self._keeper.get()
+        response = await self._send(url, content, headers, timeout or _TIMEOUT, lease)
+        if response.status_code != 401:
+            return response
+        try:
+            self._keeper.forget(lease)
+            if (newer := await self._keeper.get()).key == lease.key:
+                return response
+        except BaseException:
+            await response.aclose()
+            raise
+        await response.aclose()
+        return await self._send(url, content, headers, timeout or _TIMEOUT, newer)
+
+    async def _send(
+        self, url: httpx.URL, content: bytes, headers: Mapping[str, str], timeout: float, lease: Lease
+    ) -> httpx.Response:
+        if lease is not self._lease:
+            self._remember(lease.secrets)
+        sent = self._headers | self._proof(url, content, lease) | {name.lower(): headers[name] for name in headers}
         extensions = {"timeout": httpx.Timeout(timeout, connect=min(timeout, 10)).as_dict()}
-        post = httpx.Request("POST", url, headers={**self._headers, **headers}, content=content, extensions=extensions)
-        return await http.send(post, self._proxy)
+        post = httpx.Request("POST", url, headers=sent, content=content, extensions=extensions)
+        response = await http.send(post, self._proxy)
+        self._lease = lease
+        return response
+
+    def _proof(self, url: httpx.URL, content: bytes, lease: Lease) -> dict[str, str]:
+        if isinstance(lease, aws.Signer):
+            return lease.sign(str(url), content)
+        if not lease.key:
+            return {}
+        if lease.is_token or self._key_header == "authorization":
+            return {"authorization": f"Bearer {lease.key}"}
+        return {self._key_header: lease.key}
 
     def forget_key(self) -> None:
         """The provider has refused it, and its source may have a newer one."""
+        self._keeper.forget(self._lease)
+
+    def _remember(self, secrets: Iterable[str]) -> None:
+        for word in _words(*secrets):
+            self._later_secrets[word] = None
 
     def redact(self, text: str) -> str:
-        for secret in self._secrets:
-            text = text.replace(secret, "[key]")
-        return text
+        return redact(text, [*self._secrets, *self._later_secrets, *self._lease.secrets])
+
+
+def _words(*texts: str) -> list[str]:
+    return [word for each in texts for word in each.split()]
+
+
+def _basic(url: httpx.URL) -> str:
+    return b64encode(f"{url.username}:{url.password}".encode()).decode()

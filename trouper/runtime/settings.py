@@ -1,23 +1,21 @@
 """Settings: from arguments, then the environment and `.env`, then the project's `trouper.toml`, then the user's."""
 
 import os
-import tomllib
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Self, TypedDict
+from typing import NamedTuple, Self, TypedDict
 
-from platformdirs import user_config_path
 from pydantic import BaseModel, Field, ValidationError, field_validator
 
 from trouper import environment
 from trouper.actors.kernel.timing import Timing
 from trouper.bus.access import Access
 from trouper.bus.address import check_name
-from trouper.errors import UsageError, explain
+from trouper.errors import UsageError
+from trouper.providers.config import SECTIONS
 
 EMBEDDED = "embedded"  # As a URL, it means the project's own broker, whatever a weaker setting says.
 Urls = str | Sequence[str]
-_FILE = "trouper.toml"
 _ACCESS = ("url", "token", "user", "password", "creds", "ca", "cert", "key")
 _PATHS = ("creds", "ca", "cert", "key", "nats_server")
 _RIVALS = {"token": ("user", "password"), "user": ("token",)}
@@ -80,10 +78,9 @@ class Settings(BaseModel, frozen=True, extra="forbid", str_strip_whitespace=True
 
     @classmethod
     def load(cls, **given: object) -> Self:
-        root, variables = environment.project_root(), environment.variables()
-        files, here = (user_config_path("trouper") / _FILE, root / _FILE), Path.cwd()
+        root, variables, here = environment.project_root(), environment.variables(), Path.cwd()
         layers = [
-            *({key: _Found(value, f"`{key}` in {at}", at.parent) for key, value in _read(at).items()} for at in files),
+            *map(_read, environment.config_files()),
             {key: _Found(variables[name], name, here) for key, name in VARIABLES.items() if name in variables},
             {key: _Found(value, f"`{key}`", here) for key, value in given.items() if value is not None},
         ]
@@ -96,7 +93,8 @@ class Settings(BaseModel, frozen=True, extra="forbid", str_strip_whitespace=True
         except ValidationError as error:
             problem = error.errors()[0]
             unknown = problem["type"] == "extra_forbidden"
-            why = f"The settings are {', '.join(cls.model_fields)}" if unknown else problem["msg"]
+            known = [*cls.model_fields, *(f"[{each}]" for each in SECTIONS)]
+            why = f"The settings are {', '.join(known)}" if unknown else problem["msg"]
             raise UsageError(f"The setting {found[str(problem['loc'][0])].place} is not valid. {why}.") from None
         check_name(settings.namespace, "namespace")
         folders = {key: found[key].folder for key in _PATHS if key in found} | {"home": root}
@@ -108,10 +106,6 @@ class Settings(BaseModel, frozen=True, extra="forbid", str_strip_whitespace=True
 VARIABLES = {key: f"{'NATS' if key in _ACCESS else 'TROUPER'}_{key.upper()}" for key in Settings.model_fields}
 
 
-def _read(file: Path) -> dict[str, Any]:
-    try:
-        return tomllib.loads(file.read_text(encoding="utf-8-sig"))
-    except FileNotFoundError:
-        return {}
-    except (OSError, ValueError) as error:
-        raise UsageError(f"Cannot read {file}, which must be TOML in UTF-8. {explain(error)}") from None
+def _read(file: environment.ConfigFile) -> dict[str, _Found]:
+    own = {key: value for key, value in file.parse().items() if key not in SECTIONS}
+    return {key: _Found(value, f"`{key}` in {file.path}", file.path.parent) for key, value in own.items()}

@@ -1,0 +1,1 @@
+"""The sources of keys that can change: logins, OAuth, Vault and AWS."""
