@@ -9,11 +9,12 @@ from typing import Any, Literal
 
 import httpx
 
-from trouper import environment
 from trouper.actors.agent.spec import AgentSpec
 from trouper.bus.bus import Bus
 from trouper.bus.room import ACCEPT_BELOW
 from trouper.errors import TrouperError, explain
+from trouper.providers import catalog
+from trouper.providers.readiness import readiness
 from trouper.runtime.broker import open_bus
 from trouper.runtime.inspecting import Fleet, fleet
 from trouper.runtime.patience import patience
@@ -57,9 +58,22 @@ def _keys(agents: Sequence[AgentSpec]) -> Iterator[Finding]:
         except TrouperError as error:
             yield Finding("keys", "fail", f"{agent.name}: {error}")
     if not agents:
-        found = sorted(environment.variables().keys() & {"OPENAI_API_KEY", "OPENAI_BASE_URL"})
-        missing = "Neither OPENAI_API_KEY nor OPENAI_BASE_URL is set here. `trouper doctor APP` checks an app's models."
-        yield Finding("keys", "ok", f"Set: {', '.join(found)}.") if found else Finding("keys", "warn", missing)
+        try:
+            yield from _providers()
+        except TrouperError as error:
+            yield Finding("keys", "fail", str(error))
+
+
+def _providers() -> Iterator[Finding]:
+    chosen = catalog.chosen_models()
+    if chosen["default"]:
+        yield Finding("models", "ok", f"The default is {', '.join(chosen['default'])}.")
+    else:
+        yield Finding("keys", "warn", f"{catalog.NO_DEFAULT} `trouper doctor APP` checks an app's models.")
+    used = (catalog.find(model)[0] for models in chosen.values() for model in models)
+    for state in dict.fromkeys(map(readiness, used)):
+        text = f"{state.provider} has {state}." if state.ready else str(state)
+        yield Finding("keys", "ok" if state.ready else "warn", text)
 
 
 async def _sync(settings: Settings, monitors: Sequence[str]) -> list[Finding]:

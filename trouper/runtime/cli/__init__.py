@@ -4,7 +4,20 @@ from typing import Annotated
 
 import typer
 
-from trouper.runtime.cli import approvals, backup, broker, demo, dlq, fleet, groups, runs, schedules, tasks, worker
+from trouper.runtime.cli import (
+    approvals,
+    backup,
+    broker,
+    demo,
+    dlq,
+    fleet,
+    groups,
+    providers,
+    runs,
+    schedules,
+    tasks,
+    worker,
+)
 
 app = typer.Typer(
     help="LLM agents as durable actors on NATS. Start with `trouper demo`.",
@@ -16,6 +29,8 @@ app = typer.Typer(
 for command in (demo.demo, broker.broker, worker.worker, tasks.submit, tasks.tap, fleet.ps, fleet.backlog):
     app.command()(command)
 for command in (fleet.doctor, fleet.prune, fleet.unsubscribe, backup.backup, backup.restore):
+    app.command()(command)
+for command in (providers.providers, providers.login, providers.logout):
     app.command()(command)
 app.add_typer(runs.app, name="runs")
 app.add_typer(approvals.app, name="approvals")
