@@ -159,4 +159,4 @@ def _secret_variables() -> Iterator[str]:
         yield from references.VARIABLE.findall(" ".join(texts))
 
 
-environment.keep_variables_secret(_secret_variables)
+environment.keep_variables_secret(_secret_variables)  # Whatever runs tools has loaded settings, and so this.
