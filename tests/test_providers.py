@@ -50,7 +50,6 @@ async def test_each_provider_is_sent_its_own_key_in_its_own_header(name, provide
     header = {"anthropic": "x-api-key", "gemini": "x-goog-api-key", "azure": "api-key"}.get(name)
     sent = {name.lower(): value for name, value in headers.items() if "key-of" in value}
     assert sent == ({header: key} if header else {"authorization": f"Bearer {key}"})
-    assert headers.get("anthropic-version") == ("2023-06-01" if name == "anthropic" else None)
 
 
 def test_every_tier_has_a_price_where_the_table_has_its_provider():

@@ -17,7 +17,6 @@ from trouper.providers.tables import Provider
 
 _TIMEOUT = 600
 _HEADERS = {"content-type": "application/json", "user-agent": "trouper"}
-_PROTOCOL_HEADERS = {"anthropic": {"anthropic-version": "2023-06-01"}}
 _SECRET_HEADER = re.compile("auth|key|token|secret|cookie|password", re.IGNORECASE)
 _MOST_REMEMBERED = 4096
 
@@ -46,7 +45,7 @@ class Endpoint:
         own = {name: references.expand(value, variables, place) for name, value in provider.headers.items()}
         if not all(map(is_sendable, own.values())):
             raise UsageError(f"Each of {place} must be one line of ASCII.")
-        self._headers = _HEADERS | _PROTOCOL_HEADERS.get(provider.protocol, {}) | own
+        self._headers = _HEADERS | own
         self._secrets = _words(
             *self._keeper.secrets,
             *headers.values(),
