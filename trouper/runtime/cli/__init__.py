@@ -13,6 +13,7 @@ from trouper.runtime.cli import (
     dlq,
     fleet,
     groups,
+    providers,
     runs,
     schedules,
     tasks,
@@ -29,6 +30,8 @@ app = typer.Typer(
 for command in (demo.demo, broker.broker, worker.worker, tasks.submit, tasks.tap, fleet.ps, fleet.backlog):
     app.command()(command)
 for command in (fleet.doctor, fleet.prune, fleet.unsubscribe, backup.backup, backup.restore):
+    app.command()(command)
+for command in (providers.providers, providers.login, providers.logout):
     app.command()(command)
 app.add_typer(runs.app, name="runs")
 app.add_typer(approvals.app, name="approvals")
