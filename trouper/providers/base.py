@@ -18,7 +18,7 @@ from trouper.providers.output import REPAIRS, Output, asking_for, feedback, may_
 from trouper.providers.prices import Price
 
 _LONGEST_PAUSE = 120
-_MARGIN = 1.5
+_MARGIN = 1.6
 
 
 @runtime_checkable

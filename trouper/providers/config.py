@@ -10,10 +10,7 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any, TypeVar
 
-from pydantic import (
-    BaseModel,
-    ValidationError,
-)
+from pydantic import BaseModel, ValidationError
 
 from trouper import environment
 from trouper.errors import UsageError
@@ -23,7 +20,7 @@ from trouper.providers.protocols.wire import Dialect
 from trouper.providers.tables import Models, OAuth, Price, Provider, Table
 
 SECTIONS = ("providers", "models", "prices")
-_SHARED = ("base_url", "api_key", "headers", "oauth")
+_SHARED = ("base_url", "url_variables", "api_key", "key_variables", "headers", "oauth")
 _OTHER_SECRETS = ("VAULT_TOKEN", "VAULT_SECRET_ID", "ANTHROPIC_AUTH_TOKEN", "AZURE_OPENAI_AD_TOKEN")
 _LONGEST_NAME = 24
 
@@ -117,6 +114,8 @@ def _override(config: Config, written: str, table: dict[str, Any], file: Path) -
         "dialect": Dialect(**merged(before.dialect.model_dump(exclude_unset=True), table.get("dialect", {}))),
         "files": before.files | dict.fromkeys(own.model_fields_set, file),
     }
+    if own.base_url and own.api_key is not None:  # They go together, and the vendor's variables go with neither.
+        changes = {"key_variables": [], "url_variables": []} | changes
     after = before.model_copy(update=changes)
     # A provider that someone took the trouble to add comes before the built-in ones.
     config.providers = {name: after} | config.providers if before is own else config.providers

@@ -1,6 +1,5 @@
 """Where a model is served, and with which credentials."""
 
-import re
 from base64 import b64encode
 from collections.abc import Iterable, Mapping
 from typing import NoReturn
@@ -13,11 +12,11 @@ from trouper.errors import UsageError
 from trouper.providers import access, addresses, http, references
 from trouper.providers.credentials import aws
 from trouper.providers.credentials.keys import Lease, is_sendable, redact
+from trouper.providers.options import SECRET_HEADER
 from trouper.providers.tables import Provider
 
 _TIMEOUT = 600
 _HEADERS = {"content-type": "application/json", "user-agent": "trouper"}
-_SECRET_HEADER = re.compile("auth|key|token|secret|cookie|password", re.IGNORECASE)
 _MOST_REMEMBERED = 4096
 
 
@@ -49,7 +48,7 @@ class Endpoint:
         self._secrets = _words(
             *self._keeper.secrets,
             *headers.values(),
-            *(value for name, value in own.items() if _SECRET_HEADER.search(name)),
+            *(value for name, value in own.items() if SECRET_HEADER.search(name)),
             *(variables[name] for value in provider.headers.values() for name in references.VARIABLE.findall(value)),
             *(value for name, value in self.url.params.items() if name != "api-version"),
             *((self.url.password, _basic(self.url)) if self.url.password else ()),
@@ -71,7 +70,7 @@ class Endpoint:
         base, _, own_query = self.url.raw_path.decode().partition("?")
         query = "&".join(filter(None, (own_query, query)))
         url = self.url.copy_with(raw_path=f"{base.rstrip('/')}{path}{'?' * bool(query)}{query}".encode())
-        self._remember(value for name, value in headers.items() if _SECRET_HEADER.search(name))
+        self._remember(value for name, value in headers.items() if SECRET_HEADER.search(name))
         lease = await self._keeper.get()
         response = await self._send(url, content, headers, timeout or _TIMEOUT, lease)
         if response.status_code != 401:

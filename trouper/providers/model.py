@@ -3,7 +3,7 @@
 import re
 from dataclasses import replace
 from functools import cached_property
-from typing import Unpack
+from typing import Any, Self, Unpack
 
 from cachetools import LRUCache
 from pydantic_core import to_json
@@ -62,6 +62,14 @@ class Model(LanguageModel):
 
     def __repr__(self) -> str:
         return f"Model({self.name!r})"
+
+    def __deepcopy__(self, _: object) -> Self:
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        """An isolated tool may be pickled with a model that it refers to, and its process is to have no key."""
+        kept = {name: value for name, value in vars(self).items() if name != "_endpoint"}
+        return kept | {"_api_key": None, "options": self.options.model_copy(update={"headers": None})}
 
     def check(self) -> None:
         self._endpoint  # noqa: B018

@@ -1,5 +1,6 @@
 """How a model is asked. A model's own options are overridden by those of a run or a call."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, Self, TypeAlias, TypedDict
 
@@ -7,6 +8,7 @@ from pydantic import BaseModel, Field, JsonValue, ValidationError, field_validat
 
 from trouper.errors import UsageError, explain
 
+SECRET_HEADER = re.compile("auth|(?<!idempotency-)key|token(?!s)|secret|cookie|password|credential", re.IGNORECASE)
 Effort: TypeAlias = Literal["none", "minimal", "low", "medium", "high", "xhigh"]
 
 

@@ -19,7 +19,7 @@ def in_text(text: str) -> int:
     """Words are cheap. Capitals, digits and signs are dear, and other scripts lie between."""
     ascii = text.encode("ascii", errors="ignore")
     signs, foreign = len(ascii.translate(None, _PROSE)), len(text.encode(errors="replace")) - len(text)
-    return math.ceil((len(ascii) - signs) / 4.6 + signs * 0.7 + foreign * 0.45)
+    return math.ceil((len(ascii) - signs) / 4.6 + signs * 0.8 + foreign * 0.55)
 
 
 def in_request(request: Request) -> int:

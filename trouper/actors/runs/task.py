@@ -14,14 +14,13 @@ from trouper.bus.lanes import CONTROL, Priority
 from trouper.bus.mail import Letter, Mail
 from trouper.errors import Conflict, UsageError, explain
 from trouper.providers.messages import Attachment
-from trouper.providers.options import Options
+from trouper.providers.options import SECRET_HEADER, Options
 from trouper.providers.output import Output
 from trouper.values import check_no_secret, check_size, digest, plain
 
 Attachable: TypeAlias = Attachment | str | PathLike[str]
 CANCEL, EXPIRE, PAUSE, RESUME = "cancel", "expire", "pause", "resume"
 _RETRY = re.compile(r"retry-([0-9a-f]{12})-(\d{1,9})")
-_SECRET_HEADER = re.compile(r"auth|key|token$|secret|cookie|password|credential|signature|^host$")
 _END_OF_TIME = 7_258_118_400  # The year 2200. The broker's timers overflow not far beyond.
 Moment: TypeAlias = Annotated[float, Field(gt=0, lt=_END_OF_TIME)]
 
@@ -31,7 +30,7 @@ def _canonical(run_id: str) -> str:
 
 
 def _without_keys(options: Options) -> Options:
-    if secret := next(filter(_SECRET_HEADER.search, options.headers or ()), None):
+    if secret := next(filter(SECRET_HEADER.search, options.headers or ()), None):
         raise ValueError(f"a run's options are stored, so give the header {secret!r} to the Model instead")
     return options
 
