@@ -5,14 +5,17 @@ from collections.abc import Callable
 
 import httpx
 from httpx_sse import EventSource
-from pydantic_core import to_json
+from pydantic_core import from_json, to_json
 
 from trouper.errors import TransientError, explain
 from trouper.providers import failures
 from trouper.providers.endpoint import Endpoint
 from trouper.providers.messages import Reply, Request
 from trouper.providers.options import merged
-from trouper.providers.protocols.wire import Reader, Target, Wire
+from trouper.providers.protocols import aws_events
+from trouper.providers.protocols.reader import BaseReader
+from trouper.providers.protocols.stops import Stopper
+from trouper.providers.protocols.wire import Target, Wire
 
 
 async def exchange(
@@ -21,35 +24,40 @@ async def exchange(
     """Raises `ModelError`, whose message may quote a key."""
     options = request.options
     path, body = wire.write(target, request)
-    content, reader = to_json(merged(body, options.extra_body or {})), wire.Reader(target, on_text)
+    content, headers = to_json(merged(body, options.extra_body or {})), wire.headers(body) | (options.headers or {})
+    stopper = Stopper(options.stop, on_text) if options.stop and any(options.stop) else None
+    reader = wire.Reader(target, stopper.hear if stopper else on_text)
     try:
-        response = await endpoint.post(path, content, options.headers or {}, options.timeout)
+        response = await endpoint.post(path, content, headers, options.timeout)
         try:
             if not response.is_success:
                 await response.aread()
-                raise failures.from_response(response, name, endpoint.key_advice)
+                raise failures.from_response(response, name, endpoint)
             await _read(response, reader)
         finally:
             await response.aclose()
-        return reader.reply()
+        return stopper.cut(reader.reply()) if stopper else reader.reply()
+    except failures.Failed as failed:
+        raise failures.from_body(failed.body, name, endpoint) from None
     except httpx.HTTPError as error:
         problem = f"The connection to {name} at {endpoint.url.netloc.decode()} failed: {explain(error)}"
         raise TransientError(problem, unsent=isinstance(error, httpx.ConnectError | httpx.ConnectTimeout)) from None
-    except (ValueError, TypeError, AttributeError) as error:
+    except (ValueError, TypeError, AttributeError, LookupError, OverflowError) as error:
         raise TransientError(f"{name} did not answer in its protocol ({explain(error)}). Check the base URL.") from None
 
 
-async def _read(response: httpx.Response, reader: Reader) -> None:
-    if "text/event-stream" not in response.headers.get("content-type", ""):
-        reader.feed(await response.aread())
-        reader.is_done = True
+async def _read(response: httpx.Response, reader: BaseReader) -> None:
+    kind = response.headers.get("content-type", "")
+    if "text/event-stream" not in kind and aws_events.MEDIA_TYPE not in kind:
+        reader.read_whole(from_json(await response.aread()))
         return
     # The last bytes are read so that the connection can be used again, but the reply does not depend on them.
+    events = aws_events.read(response) if aws_events.MEDIA_TYPE in kind else EventSource(response).aiter_sse()
     try:
         async with asyncio.timeout(None) as patience:
-            async for event in EventSource(response).aiter_sse():
-                if event.data and not reader.is_done:
-                    reader.feed(event.data)
+            async for event in events:
+                if not reader.is_done and (data := event.data):
+                    reader.feed(event.event, data)
                     if reader.is_done:
                         patience.reschedule(asyncio.get_running_loop().time() + 0.25)
     except (httpx.TransportError, TimeoutError):
