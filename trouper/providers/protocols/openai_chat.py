@@ -26,7 +26,7 @@ from trouper.providers.protocols import attachments, history, openai_common
 from trouper.providers.protocols.reader import BaseReader
 from trouper.providers.protocols.wire import Json, Target, given, no_headers, wants_cache
 
-_ANY_ID, _OPENAI_ID = re.compile(r".+"), re.compile(r".{1,40}")
+_USUAL_ID, _OPENAI_ID = re.compile(r".{1,64}"), re.compile(r".{1,40}")
 _BROKEN = ("error", "abort", "insufficient_system_resource", "network_error")
 _AUDIO = {"audio/wav": "wav", "audio/x-wav": "wav", "audio/mpeg": "mp3"}
 _WORDS = {"reasoning.text": "text", "reasoning.summary": "summary"}
@@ -88,7 +88,7 @@ def image_part(file: Attachment) -> Json | None:
 def _messages(target: Target, request: Request) -> list[Json]:
     dialect = target.dialect
     tidied = history.tidy(
-        request.messages, dialect.call_ids or (_OPENAI_ID if openai_common.is_openai(target) else _ANY_ID)
+        request.messages, dialect.call_ids or (_OPENAI_ID if openai_common.is_openai(target) else _USUAL_ID)
     )
     system = [{"role": "system", "content": request.instructions}] if request.instructions else []
     messages = [*system, *(_message(target, each) for each in (_alternating(tidied) if dialect.alternates else tidied))]
