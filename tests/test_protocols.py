@@ -7,14 +7,17 @@ from dataclasses import replace
 from decimal import Decimal
 from typing import Annotated, Any, Literal
 
+import aiohttp
 import jsonschema
 import pytest
+from aiohttp import web
 from pydantic import BaseModel, Field, create_model
 
 from tests.support import wires
+from tests.support.broker import free_port
 from tests.support.provider import answers, chunk, sse
 from tests.support.wires import Said, model_of, replies, streams
-from trouper import Agent, tool
+from trouper import Agent, Model, tool
 from trouper.errors import (
     AuthError,
     BadRequest,
@@ -665,6 +668,33 @@ async def test_the_wait_is_as_told(provider, headers, delay, expected):
     with pytest.raises(RateLimited) as raised:
         await model_of("gemini", provider).complete("Hi")
     assert raised.value.retry_after == expected
+
+
+async def test_a_request_is_unsent_only_if_no_server_took_it(provider):
+    async def hangs_up(request):
+        request.transport.close()
+        return web.Response()
+
+    provider.script = [hangs_up]
+    for url, unsent in ((provider.url, False), (f"http://127.0.0.1:{free_port()}", True)):
+        with pytest.raises(TransientError) as raised:
+            await Model("openai:m", base_url=url, api_key="a-test-key", retries=0).complete("Hi")
+        assert raised.value.unsent == unsent
+    assert len(provider.requests) == 1
+
+
+async def test_a_connection_that_closed_before_the_request_was_written_is_replaced(provider, monkeypatch):
+    write, failures = aiohttp.http.StreamWriter.write, [ConnectionResetError()]
+
+    async def closed_once(self, *args, **kwargs):
+        if failures:
+            raise failures.pop()
+        return await write(self, *args, **kwargs)
+
+    monkeypatch.setattr(aiohttp.http.StreamWriter, "write", closed_once)
+    provider.script = [replies("Hello")]
+    assert ((await model_of("openai-chat", provider).complete("Hi")).text, failures) == ("Hello", [])
+    assert len(provider.bodies) == 1
 
 
 async def test_a_long_error_is_not_cut_through_a_key(provider):

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable
 
+import aiohttp
 import httpx
 from httpx_sse import EventSource
 from pydantic_core import from_json, to_json
@@ -28,7 +29,13 @@ async def exchange(
     stopper = Stopper(options.stop, on_text) if options.stop and any(options.stop) else None
     reader = wire.Reader(target, stopper.hear if stopper else on_text)
     try:
-        response = await endpoint.post(path, content, headers, options.timeout)
+        try:
+            response = await endpoint.post(path, content, headers, options.timeout)
+        except httpx.ConnectError as error:
+            if not _is_unwritten(error):
+                raise
+            # Some servers, llama.cpp's for one, close a connection that they promised to keep. Take another.
+            response = await endpoint.post(path, content, headers, options.timeout)
         try:
             if not response.is_success:
                 await response.aread()
@@ -41,9 +48,21 @@ async def exchange(
         raise failures.from_body(failed.body, name, endpoint) from None
     except httpx.HTTPError as error:
         problem = f"The connection to {name} at {endpoint.url.netloc.decode()} failed: {explain(error)}"
-        raise TransientError(problem, unsent=isinstance(error, httpx.ConnectError | httpx.ConnectTimeout)) from None
+        raise TransientError(problem, unsent=_is_unsent(error)) from None
     except (ValueError, TypeError, AttributeError, LookupError, OverflowError) as error:
         raise TransientError(f"{name} did not answer in its protocol ({explain(error)}). Check the base URL.") from None
+
+
+def _is_unsent(error: httpx.HTTPError) -> bool:
+    """The transport's `ConnectError` does not tell: it is also raised when a server hangs up on a request."""
+    never_connected = isinstance(error, httpx.ConnectTimeout) or isinstance(
+        error.__cause__, aiohttp.ClientConnectorError
+    )
+    return never_connected or _is_unwritten(error)
+
+
+def _is_unwritten(error: httpx.HTTPError) -> bool:
+    return "Can not write request body" in str(error)  # aiohttp has no class for it.
 
 
 async def _read(response: httpx.Response, reader: BaseReader) -> None:

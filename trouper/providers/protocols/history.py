@@ -38,24 +38,23 @@ def tidy(messages: Sequence[Message], ids: re.Pattern[str] = PLAIN) -> list[Mess
     """
     tidied: list[Message | None] = []
     seen: set[str] = set()
-    waiting: dict[str, deque[tuple[int, ToolCall]]] = {}
+    waiting: dict[str, list[tuple[int, ToolCall]]] = {}
     for message in messages:
         if isinstance(message, ToolMessage) and (places := waiting.get(message.call_id)):
-            place, call = places.popleft()
+            place, call = places.pop(0)
             is_same = message.call_id == call.id and message.name == call.name
             tidied[place] = message if is_same else replace(message, call_id=call.id, name=call.name)
         elif not isinstance(message, AssistantMessage):
             tidied.append(message)
         elif message.tool_calls:
-            place, calls, waiting = len(tidied), [], {}
+            place, calls, waiting, is_changed = len(tidied), [], {}, False
             tidied.append(message)
             for call in message.tool_calls:
                 calls.append(safe := _safe(call, ids, seen))
-                waiting.setdefault(call.id, deque()).append((len(tidied), safe))
-                tidied.append(None)
-                if safe is not call:
-                    tidied[place] = None
-            if tidied[place] is None:
+                waiting.setdefault(call.id, []).append((len(tidied), safe))
+                tidied.append(None)  # A place for its result.
+                is_changed = is_changed or safe is not call
+            if is_changed:
                 tidied[place] = replace(message, tool_calls=calls)
         elif has_text(message.text):
             tidied.append(message)
