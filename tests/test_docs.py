@@ -22,7 +22,11 @@ made and asyncio.run(made)
     "page", [each for each in PAGES if "```python" in each.read_text()], ids=lambda page: page.name
 )
 async def test_the_python_on_a_page_runs(page, processes, provider, project):
-    provider.script = [says("Hello")] * 10
+    async def answer(request):
+        asked, city = await request.text(), '{"name": "Oslo", "population": 700000}'
+        return await says("Hello" if "population" not in asked else f"[{city}]" if "$defs" in asked else city)(request)
+
+    provider.script = [answer] * 20
     (project / "page.py").write_text("\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)))
     finished = await (await processes.python("-c", RUNNER, "page.py", OPENAI_BASE_URL=provider.url)).finished()
     assert (finished.code, re.sub(r".* The key has expired.\n", "", finished.err)) == (0, "")  # A page shows that one.

@@ -70,6 +70,12 @@ async def test_a_stream_is_put_together_however_its_bytes_are_split(provider, mo
     )
 
 
+async def test_a_large_request_is_sent_whole_with_its_length(provider, model):
+    provider.script = [says("Hello")]
+    await model.complete(text := "é" * 2**20)
+    assert (provider.bodies[0]["messages"][0]["content"], provider.requests[0].content_length > 2**21) == (text, True)
+
+
 async def test_calls_that_come_whole_under_one_index_stay_apart(provider, model):
     provider.script = [sse(*(chunk(tool_calls=[piece(0, id, "add", "{}")]) for id in "ab"), chunk("stop"))]
     assert [each.id for each in (await model.complete("Hi")).tool_calls] == ["a", "b"]

@@ -17,7 +17,7 @@ from tests.support import wires
 from tests.support.broker import free_port
 from tests.support.provider import answers, chunk, sse
 from tests.support.wires import Said, model_of, replies, streams
-from trouper import Agent, Model, tool
+from trouper import Agent, Model, UsageError, tool
 from trouper.errors import (
     AuthError,
     BadRequest,
@@ -36,7 +36,7 @@ from trouper.providers.messages import (
     UserMessage,
 )
 from trouper.providers.options import Options
-from trouper.providers.protocols import aws_events, schemas, wire_of
+from trouper.providers.protocols import schemas, wire_of
 from trouper.providers.protocols.wire import Target
 from trouper.values import plain
 
@@ -197,11 +197,9 @@ async def test_a_damaged_aws_frame_fails(provider):
 
 
 async def test_bedrock_names_its_extra_before_it_asks(provider, monkeypatch):
-    aws_events.framing.cache_clear()
     monkeypatch.setitem(sys.modules, "botocore", None)
-    with pytest.raises(BadRequest, match=r"pip install 'trouper\[aws\]'") as raised:
-        await model_of("bedrock-converse", provider).complete("Hi")
-    assert (raised.value.unsent, provider.requests) == (True, [])
+    with pytest.raises(UsageError, match=r"pip install 'trouper\[aws\]'"):
+        model_of("bedrock-converse", provider).check()
 
 
 @every_protocol

@@ -14,13 +14,13 @@ class LocalBroker:
     def __init__(self, binary, folder, config="jetstream {}"):
         self.port = free_port()
         self.url = f"nats://127.0.0.1:{self.port}"
-        self._folder = folder
+        self.folder = folder
         self._command = [binary, "-c", "nats.conf", "-a", "127.0.0.1", "-p", str(self.port), "-l", "nats.log"]
         (folder / "nats.conf").write_text(config.replace("jetstream {", 'jetstream {\nstore_dir: "store"\n'))
         self.start()
 
     def start(self):
-        self.process = subprocess.Popen(self._command, cwd=self._folder)
+        self.process = subprocess.Popen(self._command, cwd=self.folder)
         while self.process.poll() is None:
             try:
                 with socket.create_connection(("127.0.0.1", self.port)) as probe:
@@ -31,7 +31,7 @@ class LocalBroker:
                     self.process.wait(0.01)
                 except subprocess.TimeoutExpired:
                     continue
-        raise RuntimeError((self._folder / "nats.log").read_text())
+        raise RuntimeError((self.folder / "nats.log").read_text())
 
     def stop(self):
         self.process.send_signal(signal.SIGKILL)

@@ -45,7 +45,7 @@ class Provider:
 
     async def start(self, ssl=None):
         async def handle(request):
-            self.requests.append(request)
+            self.requests.append(request := request.clone(client_max_size=2**27))
             self.bodies.append(await request.json())
             return await self.script.pop(0)(request)
 

@@ -29,12 +29,11 @@ class Endpoint:
         variables = environment.variables()
         found = access.find(provider, variables, base_url, api_key, headers)
         self.url = addresses.for_model(provider, found.url, model, variables, is_own=bool(base_url))
+        self.is_vendors = provider.platform != "ollama" and addresses.is_vendors(provider, self.url)
         self.source, self.key_advice = found.source, found.advice
-        self._keeper, self._key_header, self._proxy = (
-            found.keeper,
-            access.key_header(provider),
-            http.proxy_for(self.url),
-        )
+        self._keeper = found.keeper
+        self._key_header = access.key_header(provider)
+        self._proxy = http.proxy_for(self.url)
         self._lease = self._keeper.lease or Lease("")  # The one last answered.
         if not is_sendable(self._lease.key):
             raise UsageError(
@@ -91,9 +90,7 @@ class Endpoint:
         if lease is not self._lease:
             self._remember(lease.secrets)
         sent = self._headers | self._proof(url, content, lease) | {name.lower(): headers[name] for name in headers}
-        extensions = {"timeout": httpx.Timeout(timeout, connect=min(timeout, 10)).as_dict()}
-        post = httpx.Request("POST", url, headers=sent, content=content, extensions=extensions)
-        response = await http.send(post, self._proxy)
+        response = await http.post(url, sent, content, timeout, self._proxy)
         self._lease = lease
         return response
 

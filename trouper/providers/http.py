@@ -6,7 +6,9 @@ import aiohttp
 import httpx
 from httpx_aiohttp import AiohttpTransport
 
-from trouper.loops import PerLoop
+from trouper.loops import PerLoop, streamed
+
+_PIECE = 2**20  # aiohttp warns that more at once holds up the loop.
 
 
 def proxy_for(url: httpx.URL) -> str | None:
@@ -28,8 +30,14 @@ def _new_transport(proxy: str | None) -> httpx.AsyncBaseTransport:
 _transports = PerLoop(_new_transport)
 
 
-async def send(request: httpx.Request, proxy: str | None) -> httpx.Response:
+async def post(
+    url: httpx.URL, headers: dict[str, str], body: bytes, timeout: float, proxy: str | None
+) -> httpx.Response:
     """Without httpx's client, whose cookie jar would be shared between users."""
+    extensions = {"timeout": httpx.Timeout(timeout, connect=min(timeout, 10)).as_dict()}
+    content = body if len(body) <= _PIECE else streamed(body[at : at + _PIECE] for at in range(0, len(body), _PIECE))
+    headers = headers | {"content-length": str(len(body))}
+    request = httpx.Request("POST", url, headers=headers, content=content, extensions=extensions)
     try:
         return await (await _transports.get(proxy)).handle_async_request(request)
     except aiohttp.ClientResponseError as error:  # The transport lets this one through.

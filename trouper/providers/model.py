@@ -12,6 +12,7 @@ from trouper import environment
 from trouper.errors import AuthError, BadRequest, ModelError, UsageError
 from trouper.providers import catalog
 from trouper.providers.base import LanguageModel, OnText
+from trouper.providers.credentials.keys import require
 from trouper.providers.endpoint import Endpoint
 from trouper.providers.exchange import exchange
 from trouper.providers.messages import Reply, Request, Usage
@@ -76,6 +77,8 @@ class Model(LanguageModel):
 
     @cached_property
     def _endpoint(self) -> Endpoint:
+        if self.stream and self._provider.protocol == "bedrock-converse":
+            require("botocore", "aws", "Streaming from Bedrock")
         return Endpoint(self._provider, self._model, self._base_url, self._api_key, self.options.headers or {})
 
     @cached_property
@@ -91,14 +94,18 @@ class Model(LanguageModel):
         return preamble + super().tokens_in(request)
 
     def enforces_output(self, request: Request) -> bool:
+        """Another server than the vendor's may take a schema and ignore it, or hold to it without showing it."""
         wire = wire_of(self._provider.protocol)
-        return not self._has_refused(request) and wire.enforces_output(self._target, request)
+        return (
+            self._endpoint.is_vendors and not self._has_refused(request) and wire.enforces_output(self._target, request)
+        )
 
     def _has_refused(self, request: Request) -> bool:
         return bool(request.output and self._refused_outputs.get(to_json(request.output)))
 
     async def attempt(self, request: Request, on_text: OnText = None) -> Reply:
-        request = replace(request, output=None) if self._has_refused(request) else request
+        output = None if self._has_refused(request) else request.output
+        request = replace(request, options=self.options.under(request.options), output=output)
         endpoint, wire = self._endpoint, wire_of(self._provider.protocol)
         try:
             return await exchange(self.name, endpoint, wire, self._target, request, on_text)

@@ -61,8 +61,8 @@ class Options(BaseModel, frozen=True, extra="forbid", hide_input_in_errors=True)
         except ValidationError as error:
             raise UsageError(f"A model's option is not valid. {explain(error)}") from None
 
-    def under(self, stronger: "Options | None") -> Self:
-        if stronger is None:
+    def under(self, stronger: "Options") -> Self:
+        if stronger is self or not stronger.model_fields_set:
             return self
         changes = {name: value for name, value in vars(stronger).items() if value is not None}
         for name in changes.keys() & {"headers", "extra_body"}:

@@ -98,7 +98,7 @@ def asking_for(schema: dict[str, Any]) -> str:
 
 
 def feedback(problem: str) -> UserMessage:
-    return UserMessage(f"{problem}\nAnswer again, with only the corrected JSON.", is_feedback=True)
+    return UserMessage(f"{problem}\nCorrect this, and answer again in the form that was asked for.", is_feedback=True)
 
 
 def may_repair(reply: Reply, made: int, allowed: int) -> bool:

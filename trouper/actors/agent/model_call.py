@@ -102,6 +102,8 @@ class ModelCall:
         is_cut = reply.finish == "length" and cap < _LONGEST_REPLY and (not used or used >= 0.9 * cap)
         if is_cut and not self._model.members[self.place].options.under(request.options).max_tokens:
             return Answered(reply, cut_at=cap)
+        if reply.finish == "other" and not (reply.text or reply.tool_calls):
+            return Answered(reply, problem="The reply was empty, as it is when a tool call is malformed.")
         try:
             return Answered(reply, None if reply.tool_calls else output.read(reply))
         except InvalidOutput as error:

@@ -1,29 +1,19 @@
 """AWS's binary event streams, read as if they were server-sent events."""
 
 from collections.abc import AsyncIterator
-from functools import cache
-from typing import Any
 
 import httpx
 from httpx_sse import ServerSentEvent
 
-from trouper.errors import BadRequest
 from trouper.providers.failures import Failed
 
 MEDIA_TYPE = "application/vnd.amazon.eventstream"
 
 
-@cache
-def framing() -> Any:
-    try:
-        from botocore import eventstream
-    except ImportError:
-        raise BadRequest("Streaming from Bedrock needs botocore: pip install 'trouper[aws]'", unsent=True) from None
-    return eventstream
-
-
 async def read(response: httpx.Response) -> AsyncIterator[ServerSentEvent]:
-    buffer = framing().EventStreamBuffer()
+    from botocore import eventstream  # An extra.
+
+    buffer = eventstream.EventStreamBuffer()
     async for data in response.aiter_bytes():
         buffer.add_data(data)
         try:
@@ -33,5 +23,5 @@ async def read(response: httpx.Response) -> AsyncIterator[ServerSentEvent]:
                     raise Failed({"type": headers.get(":error-code"), "message": headers.get(":error-message")})
                 name = headers.get(":exception-type") or headers.get(":event-type")
                 yield ServerSentEvent(name, frame.payload.decode())
-        except framing().ParserError as error:
+        except eventstream.ParserError as error:
             raise ValueError(error) from None

@@ -12,7 +12,7 @@ from pydantic_core import to_json
 
 from trouper.providers.failures import Failed
 from trouper.providers.messages import Attachment, Finish, Message, Request, ToolCall, ToolMessage, Usage, UserMessage
-from trouper.providers.protocols import attachments, aws_events, claude, efforts, history, schemas
+from trouper.providers.protocols import attachments, claude, efforts, history, schemas
 from trouper.providers.protocols.reader import BaseReader, counted
 from trouper.providers.protocols.wire import Json, Target, given, no_headers, wants_cache
 
@@ -41,8 +41,6 @@ def _schema(target: Target, request: Request) -> Json | None:
 
 
 def write(target: Target, request: Request) -> tuple[str, Json]:
-    if target.stream:
-        aws_events.framing()  # Before anything is paid for.
     model, options = target.model, request.options
     tools = _tools(request)
     turns = _turns(target, request, has_tools=bool(tools))
