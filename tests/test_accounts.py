@@ -26,11 +26,16 @@ class Desk:
         draft.add(behavior.receive(Mail(kind, f"a:r/{n}", body or {}), self.now) if kind else ())
         while draft.add(behavior.advance(self.now)):
             pass
-        return {int(each.mail.id[4:]): facts.Answer(**each.mail.body) for each in draft.outbox.letters}
+        answers = {int(each.mail.id[4:]): facts.Answer(**each.mail.body) for each in draft.outbox.letters}
+        return {n: each for n, each in answers.items() if each.says != "wait"}
 
-    def ask(self, n, least, most=None, priority="normal"):
+    def ask(self, n, least, most=None, priority="normal", script=None, within=100):
         amounts = {"least": plus({"tokens": least}, {}), "most": plus({"tokens": most or least}, {})}
-        return self.step(facts.ASK, n, amounts | {"priority": priority, "terms": self.terms})
+        return self.step(
+            facts.ASK,
+            n,
+            amounts | {"priority": priority, "terms": self.terms, "begin_within": within, "script": script},
+        )
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -40,7 +45,7 @@ def test_no_mix_of_calls_crashes_and_repeats_overspends_or_strands_a_request(see
 
     def note(answers):
         answered.update(answers)
-        granted.update({n: a.share for n, a in answers.items() if a.share is not None})
+        granted.update({n: a.share for n, a in answers.items() if a.says == "granted"})
 
     for n in range(60):
         asked[n] = least, most = (least := chance.randint(1, 40)), least + chance.choice([0, 30, 400])
@@ -79,16 +84,43 @@ def test_a_call_that_never_ends_stays_counted_and_is_not_awaited_for_ever():
     assert desk.step()[1].share == 0.25
     desk.now += PATIENCE
     assert "100 tokens held" in desk.step()[2].problem
-    assert desk.step(facts.SETTLE, 0, {"tokens": 1}) == {2: facts.Answer(budget="agent:a")}
+    assert desk.step(facts.SETTLE, 0, {"tokens": 1})[2].says == "granted"
 
 
-def test_an_urgent_call_overtakes_and_those_past_a_long_line_come_back_at_its_pace(monkeypatch):
-    monkeypatch.setattr(account, "LONGEST_LINE", 2)
+def test_an_urgent_call_overtakes_and_the_line_has_a_bound(monkeypatch):
+    monkeypatch.setattr(account, "MOST_WAITING", 3)
     desk = Desk({"tokens": 1}, "1m", is_rate=True)
-    answers = [desk.ask(n, 1, priority="low") for n in range(5)]
-    assert [each[n].until - desk.now for n, each in enumerate(answers) if n > 2] == [60, 120]
-    desk.ask(9, 1, priority="high")
-    assert [*desk.step(facts.RELEASE, 0)] == [9]
+    for n, priority in enumerate(("low", "low", "low", "high")):
+        desk.ask(n, 1, priority=priority)
+    assert (desk.ask(4, 1)[4].says, [*desk.step(facts.RELEASE, 0)]) == ("again", [3])
+
+
+def test_a_call_under_a_higher_cap_is_not_held_up_by_one_under_a_lower():
+    desk = Desk({"tokens": 1}, "1h", is_rate=True)
+    assert ([*desk.ask(0, 1)], desk.ask(1, 1)) == ([0], {})
+    desk.terms = desk.terms | {"cap": {"tokens": 1000}}
+    assert [*desk.ask(2, 1)] == [2]
+
+
+def test_a_dead_scripts_requests_go_with_the_first_grant_that_it_lets_lapse():
+    desk = Desk({"tokens": 1}, "1s", is_rate=True)
+    for n in range(30):
+        desk.ask(n, 1, script="dead", within=2)
+    desk.ask(99, 1, script="alive")
+    desk.now = desk.ledger.behavior.deadline(desk.now)
+    assert {n: each.says for n, each in desk.step().items()} == dict.fromkeys(range(1, 30), "again") | {99: "granted"}
+
+
+def test_each_period_wakes_only_as_many_as_fit():
+    desk = Desk({"tokens": 2}, "1d", parks=["tokens"])
+    for n in range(6):
+        desk.ask(n, 1)
+        desk.step(facts.SETTLE if n < 2 else None, n)
+    desk.now = desk.ledger.behavior.deadline(desk.now)
+    assert ({n: each.says for n, each in desk.step().items()}, desk.ledger.behavior.lines.parked) == (
+        {2: "granted", 3: "granted"},
+        2,
+    )
 
 
 @pytest.mark.parametrize(

@@ -114,3 +114,7 @@ async def test_a_price_in_the_file_counts(provider, project):
     (project / "trouper.toml").write_text(f'[prices."anthropic:{MODELS["anthropic"]}"]\ninput = 1000\noutput = 2000')
     provider.script = [replies("Hello", tokens=(10, 20))]
     assert (await model_of("anthropic", provider).complete("Hi")).usage.cost == 0.05
+    for name in ("gpt-4o", "opnai:gpt-4o"):
+        (project / "trouper.toml").write_text(f'[prices."{name}"]\ninput = 1\noutput = 2')
+        with pytest.raises(UsageError, match="must be PROVIDER:MODEL"):
+            Model("openai:gpt-4o")

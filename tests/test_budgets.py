@@ -22,6 +22,7 @@ from trouper import (
     Supervisor,
     Usage,
     UsageError,
+    Worker,
 )
 from trouper.providers.messages import Reply
 from trouper.testing import ScriptedModel, call
@@ -87,7 +88,8 @@ async def test_a_run_with_no_budget_writes_nothing_for_one(client):
 async def test_a_parked_run_goes_on_when_its_budget_is_raised(client, serve, processes):
     await serve(Agent("a", model=ScriptedModel(call("noop"), "Done"), tools=[noop]))
     run = await client.submit("a", "Go", id="r", budgets=Budget(requests=1, on_spent="park"))
-    assert "trouper budgets raise run:a:r" in (await reaches(run, "parked")).reason
+    assert "trouper budgets raise run:a:r --requests" in (await reaches(run, "parked")).reason
+    assert [each.problems for each in await client.workers()] == [{}]
     await run.resume()
     await until(lambda: counted(run, "agent.run.parked", 2))
     raised = await processes.trouper("budgets", "raise", "run:a:r", "--requests", 2, "--json")
@@ -209,16 +211,65 @@ async def test_a_long_reply_is_given_more_room_unless_the_cap_is_the_users(provi
     agent = Agent("a", model=Model("openai:m", base_url=provider.url, price=DEAR), budgets=Budget(usd=100))
     provider.script = [costing(4096, "length"), costing(5000), costing(50, "length")]
     whole, cut = await agent.arun("Hi"), await agent.arun("Hi", model_options={"max_tokens": 50})
-    assert [each["max_tokens"] for each in provider.bodies] == [4096, 16_384, 50]
+    assert [each["max_tokens"] for each in provider.bodies] == [4096, 8192, 50]
     assert (whole.truncated, whole.usage.output_tokens, cut.truncated) == (False, 9096, True)
 
 
 async def test_instructions_that_are_made_late_are_reserved_for_too():
-    agent = Agent("a", model=(model := fine()), instructions=lambda ctx: "word " * 5000)
-    with pytest.raises(RunFailed, match="is spent"):
+    agent = Agent("a", model=(model := fine()), instructions=lambda ctx: "" if ctx.user else "word " * 5000)
+    with pytest.raises(RunFailed, match="is too small"):
         await agent.arun("Hi", budgets=Budget(tokens=4000))
     assert not model.requests
     assert (await agent.arun("Hi", budgets=Budget(tokens=40_000))).output == "Fine"
+    assert (await agent.arun("Hi", user="brief", budgets=Budget(tokens=4000))).output == "Fine"
+
+
+async def test_a_cap_in_the_extra_body_is_reserved_for(provider):
+    model = Model("openai:m", base_url=provider.url, price=DEAR, extra_body={"max_completion_tokens": 20_000})
+    with pytest.raises(RunFailed, match=r"may take \$20.00"):
+        await Agent(model=model, budgets=Budget(usd=1)).arun("Hi")
+
+
+async def test_a_models_budget_may_leave_out_the_provider_but_not_misspell_it():
+    with pytest.raises(RunFailed, match="model:openai:m is spent"):
+        await Agent(model=fine(name="openai:m"), budgets=Budget(requests=0, model="m")).arun("Hi")
+    with pytest.raises(UsageError, match="Did you mean 'openai'"):
+        await Agent(model=fine(name="openai:m"), budgets=Budget(requests=0, model="opnai:*")).arun("Hi")
+
+
+async def test_one_users_wait_holds_neither_a_rate_nor_a_permit_from_others(client, serve):
+    released = asyncio.Event()
+    model = ScriptedModel(lambda asked: "Fine" if asked.messages[0].text == "Quick" else answer_when(released))
+    budgets = [RateLimit(requests=2, every="1h"), Budget(requests=1, per="user", on_spent="park")]
+    await serve(Agent("a", model=model, budgets=budgets, limits=Limits(concurrency=2)))
+    await client.submit("a", "Slow", user="ada")
+    await until(lambda: model.requests)
+    for run in [await client.submit("a", "Slow", user="ada") for _ in range(3)]:
+        await first(run.stream(), "reservation.queued", budget="user:ada")
+    assert (await (await client.submit("a", "Quick", user="bob")).result()).output == "Fine"
+
+
+async def answer_when(released):
+    await released.wait()
+    return "Fine"
+
+
+async def test_new_code_with_a_money_budget_carries_on_a_run_that_waits(client, serve):
+    agent = Agent("a", model=fine(price=Price(1, 1)), budgets=RateLimit(requests=1, every="1h"))
+    async with Worker(agent):
+        await (await client.submit("a", "One")).result()
+        await reaches(run := await client.submit("a", "Two"), "waiting")
+    await serve(agent.replace(budgets=[*agent.budgets, Budget(usd=100)]))
+    await client.raise_budget("agent/rate-1h:a", requests=2)
+    assert (await run.result()).output == "Fine"
+
+
+async def test_children_of_a_batch_count_as_of_that_batch(client, serve):
+    child = Agent("child", model=(model := fine()), budgets=Budget(requests=2, per="batch"))
+    await serve(child, Supervisor("lead", [child], restarts=0))
+    group = await client.map("lead", ["Go"] * 4, model_options={"temperature": 0})
+    assert Counter([each.status async for _, each in group.results()]) == {"completed": 2, "failed": 2}
+    assert ((await group.progress()).usage.requests, model.requests[0].options.temperature) == (2, 0)
 
 
 async def test_a_models_spent_budget_falls_back_to_the_next_model():

@@ -2,10 +2,10 @@
 
 import json
 from datetime import datetime
-from typing import Literal
+from typing import Annotated, Literal
 
 import pytest
-from pydantic import BaseModel, Field, field_validator
+from pydantic import AfterValidator, BaseModel, Field, field_validator
 
 import trouper
 from tests.support.waiting import types
@@ -56,6 +56,9 @@ OSLO = City(name="Oslo")
         (list[City], '[{"name": "Oslo"}]', [OSLO]),
         (City | Unknown, '{"value": {"name": "Oslo"}}', OSLO),
         (City | Unknown, '{"value": "unknown"}', Unknown(value="unknown")),
+        (Literal["red", "blue"], "red\n", "red"),
+        (City, '```json\n{"name": "Oslo"}\n```\nOr:\n```python\npass\n```', OSLO),
+        (Annotated[list[Annotated[str, Field(pattern=r"^\p{L}+$")]], "letters"], '["é"]', ["é"]),
         (City | None, '{"value": null}', None),
         (Tree, '{"value": {"children": [{"children": []}]}}', Tree(children=[Tree(children=[])])),
         (dict[str, int], '{"value": 1}', {"value": 1}),
@@ -131,8 +134,25 @@ async def test_a_run_can_ask_a_typed_agent_for_text_and_a_batch_is_typed(client,
     assert [each.output async for _, each in (await client.map(agent, ["One", "Two"])).results()] == [OSLO] * 2
 
 
+async def test_a_wrong_answer_is_not_taken_for_an_empty_one_and_text_has_its_validators():
+    class Invoice(BaseModel):
+        total: float | None = None
+
+    with pytest.raises(RunFailed, match="total"):
+        await Agent(model=ScriptedModel(lambda _: '{"value": {"total": "much"}}'), output=Invoice | None).arun("Hi")
+    name = Annotated[str, AfterValidator(lambda text: City(name=text).name)]
+    assert (await Agent(model=ScriptedModel("oslo", "Oslo"), output=name).arun("Hi")).output == "Oslo"
+
+
+async def test_a_stream_ends_typed_and_one_bad_answer_does_not_end_a_group(client, serve):
+    await serve(agent := Agent("a", model=ScriptedModel(lambda asked: json.dumps({"name": asked.messages[0].text}))))
+    assert [each async for each in agent.astream("Oslo", output=City)][-1].data["output"] == OSLO
+    group = await client.map("a", ["oslo", "Oslo"], output=City)
+    assert {n: each.cause async for n, each in group.results()} == {0: "invalid_output", 1: None}
+
+
 def test_what_is_no_type_is_refused():
     with trouper.connect() as client:
-        for make in (lambda: Agent(output=object()), lambda: client.submit("a", "Hi", output={"type": "nothing"})):
+        for output in (object(), {"type": "nothing"}, {"name": "string"}, {"type": str}):
             with pytest.raises(UsageError, match="output"):
-                make()
+                client.submit("a", "Hi", output=output)

@@ -190,6 +190,27 @@ async def test_a_damaged_response_gives_a_sound_reply_or_a_model_error(provider,
     assert failures
 
 
+@every_protocol
+async def test_only_a_tools_schema_is_sent(provider, protocol):
+    provider.script = [replies("Hello")]
+    await model_of(protocol, provider).complete("Hi", tools=[tool(lambda: 1, name="one")])
+    assert ("one" in str(provider.bodies[0]), "on_crash" in str(provider.bodies[0])) == (True, False)
+
+
+async def test_null_arguments_other_choices_and_a_missing_content_type_do_no_harm(provider):
+    async def untyped(request):
+        other = {"choices": [{"index": 1, "delta": {"content": "Other"}}]}
+        said = chunk("stop", content="Own", tool_calls=[{"id": "c", "function": {"name": "now", "arguments": "null"}}])
+        body = "".join(f"data: {each}\n\n" for each in (json.dumps(other), json.dumps(said), "[DONE]"))
+        request.transport.write(f"HTTP/1.1 200 OK\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
+        request.transport.close()
+        return web.Response()
+
+    provider.script = [untyped]
+    reply = await model_of("openai-chat", provider).complete("Hi")
+    assert (reply.text, reply.tool_calls[0].arguments) == ("Own", {})
+
+
 async def test_a_damaged_aws_frame_fails(provider):
     provider.script = [wires.sends(wires.aws_frame("messageStart", {})[:-1] + b"?", wires.AWS_STREAM)]
     with pytest.raises(TransientError, match="Checksum"):
@@ -418,6 +439,10 @@ def test_any_history_makes_a_valid_request_that_loses_nothing_and_leaks_no_signa
         ("mistral:m", {"reasoning_effort": "low"}, {"reasoning_effort": "high", "stream_options": None}),
         ("openrouter:m", {"reasoning_effort": "low"}, {"reasoning.effort": "low"}),
         ("glm:m", {"reasoning_effort": "none"}, {"thinking.type": "disabled"}),
+        ("glm:glm-5.3", {"reasoning_effort": "none"}, {"reasoning_effort": "low", "thinking": None}),
+        ("kimi:kimi-k3", {"temperature": 0}, {"temperature": None}),
+        ("openai:gpt-5.6-sol", {}, {"reasoning_effort": "none"}),
+        ("bedrock:global.anthropic.claude-sonnet-4-6", {}, {"inferenceConfig.maxTokens": 32000}),
         ("qwen:m", {"reasoning_effort": "low"}, {"enable_thinking": True}),
         (CODEX, {"max_tokens": 99, "reasoning_effort": "none"}, {"max_output_tokens": 99, "reasoning.effort": "low"}),
         (CODEX, {"temperature": 0, "tool_choice": "add"}, {"temperature": None, "tool_choice.name": "add"}),
@@ -611,6 +636,7 @@ def error(message, **fields):
         (500, {"error": "the input length exceeds the context length"}, ContextOverflow, False),
         (400, error("The input token count (1200000) exceeds the maximum"), ContextOverflow, False),
         (400, error("Too much", code="context_length_exceeded"), ContextOverflow, False),
+        (400, error("The total length of all messages is too long"), ContextOverflow, False),
         (413, None, ContextOverflow, False),
         (400, {"message": "The provided model identifier is invalid."}, ModelNotFound, False),
         (400, error("max_tokens is too large"), BadRequest, False),

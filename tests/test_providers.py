@@ -209,7 +209,7 @@ def test_the_default_follows_the_strongest_hint(project, monkeypatch):
 def test_the_listing_and_the_doctor_name_sources_and_no_keys(project, monkeypatch):
     monkeypatch.setenv("GROQ_API_KEY", KEY)
     monkeypatch.setenv("TIER1_MODELS", "xai:m")
-    (project / "trouper.toml").write_text(f'[providers.own]\nbase_url = "https://u:{KEY}@h?k={KEY}"\napi_key = "{KEY}"')
+    (project / "trouper.toml").write_text(f'[providers.own]\nbase_url = "https://h?k={KEY}"\napi_key = "{KEY}"')
     table, lines = trouper("providers").output, trouper("providers", "--json").output
     rows = {each["provider"]: each for each in map(json.loads, lines.splitlines())}
     assert [name for name, each in rows.items() if each["ready"]] == ["own", "groq", "ollama"]

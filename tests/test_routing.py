@@ -92,6 +92,16 @@ async def test_with_every_breaker_open_nothing_is_sent(clock):
     assert len(model.requests) == 3
 
 
+async def test_a_model_that_is_passed_over_still_counts_as_hope_and_a_bad_key_stays_one(clock):
+    router = Router(failing(TransientError("Down")), failing(BadRequest("No")), failures=1)
+    keyless = Router(failing(AuthError("Bad key")), failures=1)
+    for _ in range(2):
+        with pytest.raises(TransientError):
+            await router.complete("Hi")
+        with pytest.raises(AuthError):
+            await keyless.complete("Hi")
+
+
 async def test_identical_requests_are_merged_and_paid_for_once():
     model = ScriptedModel(call("look"), "Found", price=Price(1e6, 1e6))
     agent = Agent(model=Router(model, merge="1h"), tools=[tool(lambda: "It", name="look")])

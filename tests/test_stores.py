@@ -44,6 +44,9 @@ async def test_a_stored_fixture_opens(hasty, broker, monkeypatch, serve, version
         assert [await output(f"shop:{id}") for id in ("asking", "paused")] == ["charged refunded", "refunded"]
         assert await output("shop:Zo%C3%AB%20%2F%201:2") == "nothing"
         assert len(await client.history("shop", "Zoë / 1")) == 6
+        assert (await client.budget("agent/rate-1000w:shop")).spent == {"requests": 40}
+        await client.raise_budget("run:shop:parked", requests=2)
+        assert await output("shop:parked") == "charged"
         assert sorted([number async for number, _ in client.group("group").results()]) == [0, 1]
         assert await client.ask(app.Basket, "b", app.Add(item="oat")) == ["tea", "jam", "oat"]
         await until(lambda: "shop:large" in app.seen)

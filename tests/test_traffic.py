@@ -171,7 +171,8 @@ def story(turns):
 def check_settings(ours, theirs):
     if theirs["output"]:
         assert ours["output"]["properties"].keys() == theirs["output"]["properties"].keys()
-    assert ours | {"output": None} == theirs | {"output": None}
+    ours_to_choose = dict.fromkeys(["output"] + ["cap"] * (theirs["cap"] is None and "claude" in str(ours["model"])))
+    assert ours | ours_to_choose == theirs | ours_to_choose
 
 
 def settings_of(path, body):

@@ -1,6 +1,8 @@
 """Checking values against JSON Schemas that come as data, with no type behind them."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from datetime import date, datetime, time, timedelta
 from functools import partial
 from typing import Any
@@ -19,11 +21,13 @@ def checker(schema: dict[str, Any], what: str) -> Callable[[object], str | None]
     import jsonschema  # Slow to import, and seldom needed.
     import referencing
 
-    kind = jsonschema.validators.validator_for(schema)
+    validators: Any = jsonschema.validators
+    kind = validators.validator_for(schema)
     try:
-        kind.check_schema(schema)
+        kind.check_schema(schema, format_checker=None)
     except jsonschema.SchemaError as error:
         raise UsageError(f"The schema of {what} is not valid: {error.message}") from None
+    kind = validators.extend(kind, {"pattern": partial(_pattern, kind.VALIDATORS["pattern"])})
     formats = jsonschema.FormatChecker(())
     for name, annotation in _FORMATS.items():
         formats.checks(name, ValidationError)(partial(_fits, annotation))
@@ -34,6 +38,11 @@ def checker(schema: dict[str, Any], what: str) -> Callable[[object], str | None]
         return f"{error.json_path}: {error.message}" if error else None
 
     return check
+
+
+def _pattern(check: Callable[..., Iterator[Any]], *arguments: object) -> Iterator[Any]:
+    with suppress(re.error):  # Pydantic's dialect has more than Python's.
+        yield from check(*arguments)
 
 
 def _fits(annotation: type, value: object) -> bool:

@@ -11,6 +11,7 @@ import trouper
 from tests.stores import app
 from tests.support.broker import LocalBroker
 from tests.support.waiting import first, reaches, take, until
+from trouper import Budget, RateLimit
 from trouper.bus.access import Access
 from trouper.bus.backup import backup
 from trouper.bus.envelope import VERSION
@@ -46,6 +47,11 @@ async def fill(client):
         await client.approve(asked.data["request_id"])
         await first(paused.stream(), "approval.after")
         await first((await client.submit("shop", "charge", id="far", at="2190-01-01T00:00Z")).stream(), "agent.run")
+        budgets = [Budget(tokens=10**6, per="user", every="month"), RateLimit(requests=1000, every="1000w")]
+        for n in range(40):  # Enough for snapshots.
+            await finish("shop", "nothing", id=f"counted{n}", user="ada", budgets=budgets)
+        short = Budget(requests=1, on_spent="park")
+        await reaches(await client.submit("shop", "charge", id="parked", budgets=short), "parked")
         await take((await client.map("shop", ["nothing"], id="group")).results(), 1)
     await client.map("shop", ["nothing", "nothing"], id="group")
     await client.submit("shop", "nothing", session="Zoë / 1", id="2", user="ada", priority="high")

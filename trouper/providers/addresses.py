@@ -69,7 +69,7 @@ def parse(provider: Provider, text: str, place: str) -> httpx.URL:
     elif provider.protocol == "gemini" and not re.search(r"/v\d\w*(/|$)", path):
         path += "/v1beta"
     elif provider.platform == "ollama" and provider.protocol.startswith("openai"):
-        path = re.sub("/(api|v1)$", "", path) + "/v1"
+        path = re.sub("/(api(/chat|/generate)?|v1)$", "", path) + "/v1"
     return url.copy_with(path=path, fragment=None)
 
 
@@ -82,6 +82,8 @@ def for_model(
     root, *rest = re.split("/openai(?=/|$)", _path(url), maxsplit=1)
     if not rest and root.endswith("/v1"):  # A gateway's.
         return url
+    if not rest and root.endswith("/models"):  # Foundry's, whose resource has OpenAI's paths too.
+        return url.copy_with(path=f"{root.removesuffix('/models')}/openai/v1").copy_remove_param("api-version")
     name = first_set(["OPENAI_API_VERSION", "AZURE_OPENAI_API_VERSION"], variables)
     version = url.params.get("api-version") or (
         variables[name].strip() if name else provider.expanded("api_version", variables)

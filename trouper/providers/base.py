@@ -120,6 +120,10 @@ class LanguageModel(ABC):
         """The place of the first member, from `start` on, that is worth asking."""
         return start if start < len(self.members) else None
 
+    def passed_over(self) -> list[ModelError]:
+        """Why members are not worth asking for now."""
+        return []
+
     async def ask(self, place: int, request: Request, on_text: OnText = None) -> Reply:
         """One attempt by one member, with its own options, and priced."""
         model = self.members[place]
@@ -150,7 +154,7 @@ class LanguageModel(ABC):
             except ModelError as error:
                 errors.append(error)
             place = self.pick(place + 1)
-        raise summed_up(errors)
+        raise summed_up(errors, self.passed_over())
 
     async def _persist(self, request: Request) -> Reply:
         rounds = itertools.count(1)
@@ -163,8 +167,10 @@ class LanguageModel(ABC):
             await asyncio.sleep(pause)
 
 
-def summed_up(errors: Sequence[ModelError]) -> ModelError:
+def summed_up(errors: Sequence[ModelError], passed_over: Sequence[ModelError]) -> ModelError:
     """A round's failure tells of them all, and is of the kind that leaves most hope."""
+    if not any(each.transient for each in errors):
+        errors = [*errors, *(each for each in passed_over if each.transient)]
     leading = min(errors, key=lambda each: (not each.transient, each.retry_after or 0))
     if len(errors) == 1:
         return leading

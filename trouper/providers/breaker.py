@@ -24,7 +24,8 @@ class Breaker:
 
     def refusal(self) -> ModelError:
         wait, last = self.open_until - time.monotonic(), self._last
-        kind = CircuitOpen if self._failures >= self._allowed else RateLimited
+        kind: type[ModelError] = CircuitOpen if self._failures >= self._allowed else RateLimited
+        kind = kind if last.transient else ModelError.of_kind(last.kind)
         problem = f"The model is left alone for {max(wait, 1):.0f} s more, since it last failed: {last}"
         return kind(problem, transient=last.transient, retry_after=wait, unsent=True)
 

@@ -22,6 +22,7 @@ from trouper.providers.tables import Models, OAuth, Price, Provider, Table
 SECTIONS = ("providers", "models", "prices")
 _SHARED = ("base_url", "url_variables", "api_key", "key_variables", "headers", "oauth")
 _OTHER_SECRETS = ("VAULT_TOKEN", "VAULT_SECRET_ID", "ANTHROPIC_AUTH_TOKEN", "AZURE_OPENAI_AD_TOKEN")
+_UNLISTED = ("name", "files", "default_url", "ambient", "shares")  # Only the catalog has a use for them.
 _LONGEST_NAME = 24
 
 
@@ -85,6 +86,8 @@ def _parse(sources: tuple[environment.ConfigFile, ...]) -> Config:
             config.canonical(name): _valid(Price, table, f'prices."{name}"', file).model_dump(exclude_none=True)
             for name, table in sorted(_tables(document, "prices", file), key=lambda each: -len(each[0]))
         }
+        for name in prices:
+            _check_priced(config, name, file)
         config.prices = prices | {name: price for name, price in config.prices.items() if name not in prices}
     for name, provider in config.providers.items():
         if provider.shares in config.providers:
@@ -93,6 +96,14 @@ def _parse(sources: tuple[environment.ConfigFile, ...]) -> Config:
             close = _close_to(name, built_in().values())
             raise UsageError(f"`providers.{name}` in {provider.files['name']} needs a base_url.{close}")
     return config
+
+
+def _check_priced(config: Config, name: str, file: Path) -> None:
+    provider, colon, _ = name.partition(":")
+    is_users = file.parent == environment.user_folder()  # The provider may be another project's.
+    if not ((colon and (is_users or provider in config.providers)) or {*provider} & {*"*?["}):
+        close = _close_to(provider, config.providers.values()) if colon else ""
+        raise UsageError(f'`prices."{name}"` in {file} must be PROVIDER:MODEL, of a known provider.{close}')
 
 
 def _tables(document: dict[str, Any], section: str, file: Path) -> Iterable[tuple[str, dict[str, Any]]]:
@@ -138,7 +149,7 @@ def _valid(kind: type[T], table: object, heading: str, file: Path) -> T:
     place, why = [str(each) for each in problem["loc"]], problem["msg"].removeprefix("Value error, ")
     if problem["type"] == "extra_forbidden":
         holder: type[BaseModel] = kind if len(place) == 1 else OAuth if place[0] == "oauth" else Dialect
-        why = f"The keys there are {', '.join(key for key in holder.model_fields if key not in ('name', 'files'))}"
+        why = f"The keys there are {', '.join(key for key in holder.model_fields if key not in _UNLISTED)}"
     elif problem["type"] == "model_type":
         why = "It must be a table"
     raise UsageError(f"`{'.'.join([heading, *place])}` in {file} is not valid. {why}.")

@@ -39,6 +39,10 @@ class Endpoint:
             raise UsageError(
                 f"The key for {provider.name} holds a line break or a foreign character. Copy it again. {found.advice}"
             )
+        if self.url.userinfo and self._lease.key and self._key_header == "authorization":
+            raise UsageError(
+                f"The base URL for {provider.name} has a password, so no key can be sent. Pass api_key=''."
+            )
         place = provider.place("headers")
         own = {name: references.expand(value, variables, place) for name, value in provider.headers.items()}
         if not all(map(is_sendable, own.values())):

@@ -6,9 +6,9 @@ from collections.abc import Callable
 import aiohttp
 import httpx
 from httpx_sse import EventSource
-from pydantic_core import from_json, to_json
+from pydantic_core import PydanticSerializationError, from_json, to_json
 
-from trouper.errors import TransientError, explain
+from trouper.errors import BadRequest, TransientError, explain
 from trouper.providers import failures
 from trouper.providers.endpoint import Endpoint
 from trouper.providers.messages import Reply, Request
@@ -24,8 +24,11 @@ async def exchange(
 ) -> Reply:
     """Raises `ModelError`, whose message may quote a key."""
     options = request.options
-    path, body = wire.write(target, request)
-    content, headers = to_json(merged(body, options.extra_body or {})), wire.headers(body) | (options.headers or {})
+    try:
+        path, body = wire.write(target, request)
+        content, headers = to_json(merged(body, options.extra_body or {})), wire.headers(body) | (options.headers or {})
+    except PydanticSerializationError as error:
+        raise BadRequest(f"The request cannot be written as JSON: {error}", unsent=True) from None
     stopper = Stopper(options.stop, on_text) if options.stop and any(options.stop) else None
     reader = wire.Reader(target, stopper.hear if stopper else on_text)
     try:
@@ -40,7 +43,7 @@ async def exchange(
             if not response.is_success:
                 await response.aread()
                 raise failures.from_response(response, name, endpoint)
-            await _read(response, reader)
+            await _read(response, reader, target.stream)
         finally:
             await response.aclose()
         return stopper.cut(reader.reply()) if stopper else reader.reply()
@@ -65,8 +68,8 @@ def _is_unwritten(error: httpx.HTTPError) -> bool:
     return "Can not write request body" in str(error)  # aiohttp has no class for it.
 
 
-async def _read(response: httpx.Response, reader: BaseReader) -> None:
-    kind = response.headers.get("content-type", "")
+async def _read(response: httpx.Response, reader: BaseReader, is_streamed: bool) -> None:
+    kind = response.headers.setdefault("content-type", "text/event-stream" if is_streamed else "")  # Codex names none.
     if "text/event-stream" not in kind and aws_events.MEDIA_TYPE not in kind:
         reader.read_whole(from_json(await response.aread()))
         return

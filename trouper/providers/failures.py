@@ -27,13 +27,16 @@ _LONGEST_DETAIL = 2000
 _LABELS = ("code", "type", "status", "status_code", "error_type", "reason", "quotaId")
 _NESTS = ("error", "details", "violations")
 
-_SPENT = re.compile(r"insufficient.(quota|balance|credits)|credit balance is too low|exceeded_current_quota|billing_")
+_SPENT = re.compile(
+    r"insufficient.(quota|balance|credits)|credit balance is too low|exceeded_current_quota|billing_|api usage limits"
+)
 _NOT_SOON = re.compile(r"perday|request too large")
 _BAD_KEY = re.compile(r"api.key.(not valid|invalid|expired)|(incorrect|invalid).api.key")
 _NO_MODEL = re.compile(r"model.not.(found|exist)|(invalid|unknown).model\b|model identifier is invalid|valid model id")
 _OVERFLOW = re.compile(
     r"context.(length|window|size).(has been )?exceeded|max(imum)? (context|prompt|model) length"
-    r"|exceed(s|ed)?.{0,30}context.(window|length|size|limit)|(prompt|input) (is )?too long|too many (input )?tokens"
+    r"|exceed(s|ed)?.{0,30}context.(window|length|size|limit)|(prompt|input|messages) (is )?too long"
+    r"|too.many.(\w+.)?tokens"
     r"|input tokens? (count.{0,20})?exceed|reduce the length of the (messages|prompt)|exceeded model token limit"
     r"|range of input length|prompt exceeds max length|longer than the model's context|`inputs` tokens \+"
 )
@@ -72,6 +75,8 @@ def from_body(body: object, who: str, endpoint: "Endpoint", status: int | None =
     kind, transient = _sort(status or _named_status(labels), words)
     if "tool_use_failed" in labels or "json_validate_failed" in labels:  # The model slipped, and may not again.
         kind, transient = BadRequest if status else TransientError, True
+    if "/v1/responses" in words:
+        detail += ". In Trouper, that is the provider `openai-responses:`"
     advice = {AuthError: f" {endpoint.key_advice}", ModelNotFound: " Check the model's name and the base URL."}
     what = f"answered {status}" if status else "failed while answering"
     delay = _seconds(str(next(_find(body, "retryDelay"), "")).removesuffix("s"))

@@ -113,7 +113,7 @@ class Model(LanguageModel):
             error.args = (endpoint.redact(str(error)),)  # A server may quote a key, and this will be stored.
             if isinstance(error, AuthError):
                 endpoint.forget_key()
-            elif isinstance(error, BadRequest) and request.output and _ABOUT_OUTPUT.search(str(error)):
+            elif type(error) is BadRequest and not error.transient and output and _ABOUT_OUTPUT.search(str(error)):
                 # No provider says which of its models take which schemas. The next attempt asks in words.
                 self._refused_outputs[to_json(request.output)] = True
                 error.transient, error.retry_after = True, 0

@@ -9,6 +9,8 @@ from pydantic import BaseModel, Field, JsonValue, ValidationError, field_validat
 from trouper.errors import UsageError, explain
 
 SECRET_HEADER = re.compile("auth|(?<!idempotency-)key|token(?!s)|secret|cookie|password|credential", re.IGNORECASE)
+_HOLDERS = ("generationConfig", "inferenceConfig")
+_CAPS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "maxOutputTokens", "maxTokens", "n_predict")
 Effort: TypeAlias = Literal["none", "minimal", "low", "medium", "high", "xhigh"]
 
 
@@ -52,6 +54,15 @@ class Options(BaseModel, frozen=True, extra="forbid", hide_input_in_errors=True)
                 raise ValueError(f"the header {name!r:.40} must be one line of ASCII")
         return headers and {name.lower(): value.strip() for name, value in headers.items()}
 
+    @field_validator("extra_body")
+    @classmethod
+    def _one_priced_reply(cls, body: dict[str, JsonValue] | None) -> dict[str, JsonValue] | None:
+        if "model" in (body or ()):
+            raise ValueError("name the model as the model, or it would be priced as another")
+        if (body or {}).get("n", 1) != 1:
+            raise ValueError("only one reply is read, so `n` would pay for others in vain")
+        return body
+
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> Self:
         if unknown := given.keys() - cls.model_fields.keys():
@@ -68,6 +79,14 @@ class Options(BaseModel, frozen=True, extra="forbid", hide_input_in_errors=True)
         for name in changes.keys() & {"headers", "extra_body"}:
             changes[name] = merged(getattr(self, name) or {}, changes[name])
         return self.model_copy(update=changes)
+
+    @property
+    def most_output(self) -> int | None:
+        """The user's cap on a reply, however it is given."""
+        body = self.extra_body or {}
+        holders = [body, *(each for key in _HOLDERS if isinstance(each := body.get(key), dict))]
+        caps = [cap for holder in holders for key in _CAPS if isinstance(cap := holder.get(key), int | float)]
+        return int(max([*caps, self.max_tokens or 0])) or None
 
     @property
     def forces_a_call(self) -> bool:

@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 from pydantic import PydanticUserError
-from pydantic_core import from_json, to_json
+from pydantic_core import PydanticSerializationError, from_json, to_json
 
 from trouper import schemas
 from trouper.errors import InvalidOutput, UsageError, explain
@@ -14,8 +14,9 @@ from trouper.providers.messages import Reply, UserMessage
 from trouper.values import adapter, typed
 
 REPAIRS = 2
+_KEYWORDS = {"type", "properties", "$ref", "anyOf", "oneOf", "allOf", "enum", "const"}
 _WRAPPER = "value"
-_FENCED = re.compile(r"^```(?:json)?[ \t]*\r?\n(.*)\n[ \t]*```", re.DOTALL | re.MULTILINE | re.IGNORECASE)
+_FENCED = re.compile(r"^```(?:json)?[ \t]*\r?\n(.*?)\n[ \t]*```", re.DOTALL | re.MULTILINE | re.IGNORECASE)
 
 
 class Output:
@@ -26,6 +27,7 @@ class Output:
         self.schema: dict[str, Any] = kind if isinstance(kind, dict) else adapter(kind).json_schema()
         self._check = schemas.checker(kind, "the output") if isinstance(kind, dict) else None
         self.is_text = self.schema == {"type": "string"}
+        self.is_plain = self.is_text and (kind is str or isinstance(kind, dict))
         self._is_wrapped = self.schema.get("type") != "object"
         self.wanted = None if self.is_text else _wrapped(self.schema) if self._is_wrapped else self.schema
         """For `Request.output`."""
@@ -33,9 +35,12 @@ class Output:
     @staticmethod
     def of(kind: Any) -> "Output":
         try:
+            if isinstance(kind, dict) and not kind.keys() & _KEYWORDS:
+                raise TypeError("A dict is read as a JSON Schema, and this one names no type")
             return _of_schema(to_json(kind)) if isinstance(kind, dict) else _of_type(kind)
-        except (PydanticUserError, TypeError, NameError, SyntaxError):
-            raise UsageError(f"`output` must be a type that pydantic knows, not {kind!r:.80}.") from None
+        except (PydanticUserError, PydanticSerializationError, TypeError, NameError, SyntaxError) as error:
+            why = str(error).splitlines()[0].rstrip(".")
+            raise UsageError(f"`output` must be a type that pydantic knows, not {kind!r:.80}. {why:.200}.") from None
 
     def typed(self, value: object) -> Any:
         """From JSON's types. Raises `InvalidOutput`."""
@@ -49,18 +54,28 @@ class Output:
     def read(self, reply: Reply) -> Any:
         """The answer in JSON's types, as the model gave it: to validate it twice might change it twice."""
         if self.is_text:
+            if not self.is_plain:
+                self.typed(reply.text)
             return reply.text
         if reply.finish in ("length", "content_filter"):
             why = "Raise `max_tokens`" if reply.finish == "length" else "The provider's filter stopped it"
             raise InvalidOutput(f"The answer was cut short. {why}.")
-        value = _json_in(reply.text)
+        try:
+            value = _json_in(reply.text)
+        except InvalidOutput:
+            if (bare := reply.text.strip()) and not {*bare} & {*"{[`"}:  # An enum's value, say, without its quotes.
+                with suppress(InvalidOutput):
+                    self.typed(bare)
+                    return bare
+            raise
         if self._is_wrapped and isinstance(value, dict) and value.keys() == {_WRAPPER}:
             with suppress(InvalidOutput):
                 self.typed(value[_WRAPPER])
                 return value[_WRAPPER]
             with suppress(InvalidOutput):  # The type's own field may have that name.
-                self.typed(value)
-                return value
+                kept = adapter(self._type).dump_python(self.typed(value), by_alias=True)
+                if isinstance(kept, dict) and _WRAPPER in kept:
+                    return value
             value = value[_WRAPPER]
         self.typed(value)
         return value
@@ -90,7 +105,7 @@ def _json_in(text: str) -> Any:
     try:
         return from_json(fenced[1] if fenced else answer, allow_inf_nan=False)
     except ValueError as error:
-        raise InvalidOutput(f"The answer is not JSON: {error}.") from None
+        raise InvalidOutput(f"The answer is not JSON: {error}. It begins {answer.strip()[:60]!r}.") from None
 
 
 def asking_for(schema: dict[str, Any]) -> str:

@@ -22,18 +22,23 @@ class Router(LanguageModel):
     """Asks each model in turn, until one answers.
 
     Args:
-        models: models, their names, or "tier1" to "tier3". A tier is its own models and then those of the lower ones.
+        choices: models, their names, or "tier1" to "tier3". A tier is its own models and then those of the lower ones.
         failures, cooldown: a model that fails so many times in a row is passed over for so long.
         merge: for how long an identical request gets the same reply, at no cost.
     """
 
     def __init__(
-        self, *models: str | LanguageModel, failures: int = 5, cooldown: Span = 30, merge: Span | None = None
+        self, *choices: ModelChoice, failures: int = 5, cooldown: Span = 30, merge: Span | None = None
     ) -> None:
+        models = _flattened(choices)
+        if isinstance(merge, bool):
+            raise UsageError('Router(merge=...) is for how long replies are shared, such as "10s".')
         if not models or not all(isinstance(each, str | LanguageModel) for each in models):
             raise UsageError(
                 "A model is a name like 'openai:gpt-4o', a tier like 'tier2', a Model, or a list of those."
             )
+        if any(isinstance(each, Router) for each in models):
+            raise UsageError("A Router cannot be one of several models. List its own models in its place.")
         if not (isinstance(failures, int) and failures > 0):
             raise UsageError(f"Router(failures=...) must be a whole number above zero, not {failures!r}.")
         self._given = [Model(each) if isinstance(each, str) and each not in catalog.TIERS else each for each in models]
@@ -76,6 +81,9 @@ class Router(LanguageModel):
         soonest = None if start else min(places, key=lambda place: breakers[place].open_until)
         return next((place for place in places if not breakers[place].is_open), soonest)
 
+    def passed_over(self) -> list[ModelError]:
+        return [each.refusal() for each in self._breakers if each.is_open]
+
     async def attempt(self, request: Request, on_text: OnText = None) -> Reply:
         """For a model that wraps this one. The text comes whole, since `on_text` cannot take any back."""
         return await self.round(request)
@@ -99,15 +107,23 @@ class Router(LanguageModel):
 
 def _members_of(given: str | LanguageModel) -> Sequence[LanguageModel]:
     if isinstance(given, LanguageModel):
-        return given.members
+        return [given]
     names = (name for tier in catalog.TIERS[catalog.TIERS.index(given) :] for name in catalog.tier_models(tier))
     return [Model(name) for name in dict.fromkeys(names)]
+
+
+def _flattened(choices: Sequence[ModelChoice]) -> list[Any]:
+    listed = (
+        each.split(",") if isinstance(each, str) else each if isinstance(each, list | tuple) else [each]
+        for each in choices
+    )
+    return [model.strip() if isinstance(model, str) else model for each in listed for model in each]
 
 
 def model_of(choice: ModelChoice | None) -> LanguageModel:
     """None is the default model, which is looked up now."""
     choice = catalog.default_models() if choice is None else choice
-    models: list[Any] = list(choice) if isinstance(choice, list | tuple) else [choice]
+    models = _flattened([choice])
     if len(models) == 1 and isinstance(models[0], LanguageModel):
         return models[0]
     if len(models) == 1 and isinstance(models[0], str) and models[0] not in catalog.TIERS:

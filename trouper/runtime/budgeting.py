@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from trouper.actors.budgets import account
 from trouper.actors.budgets.account import ACCOUNTS, Account
-from trouper.actors.budgets.budget import Amount, Budget
+from trouper.actors.budgets.budget import Amount, Budget, scope_of
 from trouper.actors.budgets.facts import RAISE
 from trouper.bus.address import new_id
 from trouper.bus.bus import Bus
@@ -29,7 +29,7 @@ class BudgetInfo:
 
 async def listed(bus: Bus) -> list[BudgetInfo]:
     """Those of single runs are as many as the runs, and are left out."""
-    ids = [id for each in await addresses(bus, ACCOUNTS) if not (id := each.session or "").startswith("run")]
+    ids = [id for each in await addresses(bus, ACCOUNTS) if scope_of(id := each.session or "") != "run"]
     found: dict[str, BudgetInfo | None] = dict.fromkeys(ids)
 
     async def look(id: str) -> None:
@@ -46,11 +46,16 @@ async def one(bus: Bus, id: str) -> BudgetInfo:
 
 
 async def raise_to(bus: Bus, id: str, usd: float | None, tokens: int | None, requests: int | None) -> BudgetInfo:
+    if usd is None and tokens is None and requests is None:
+        raise UsageError("Give the new cap: --usd, --tokens or --requests.")
     cap, known = Budget(usd=usd, tokens=tokens, requests=requests).cap, await one(bus, id)
     if strays := cap.keys() - known.cap.keys():
         raise UsageError(f"The budget {id} caps {' and '.join(known.cap)}, and not {min(strays)}.")
     await bus.mailboxes.post(account.letter(id, RAISE, new_id(), cap))
-    return await one(bus, id)
+    raised = await one(bus, id)
+    if low := next((metric for metric in cap if cap[metric] < raised.cap[metric]), None):
+        raise UsageError(f"The code gives {id} {account.shown(low, raised.cap[low])}, and that is now its cap.")
+    return raised
 
 
 async def _find(bus: Bus, id: str) -> BudgetInfo | None:
@@ -61,4 +66,4 @@ async def _find(bus: Bus, id: str) -> BudgetInfo | None:
         seen.apply(fact)
     cap, meter = seen.cap(seen.terms), seen.meter
     spent, held = ({metric: amount[metric] for metric in cap} for amount in (meter.spent, meter.held))
-    return BudgetInfo(id, cap, spent, held, meter.renews_at(), sum(map(len, seen.lines.values())), len(seen.parked))
+    return BudgetInfo(id, cap, spent, held, meter.renews_at(), len(seen.lines) - seen.lines.parked, seen.lines.parked)

@@ -53,7 +53,7 @@ async def examine(settings: Settings, agents: Sequence[AgentSpec], monitors: Seq
 def _keys(agents: Sequence[AgentSpec]) -> Iterator[Finding]:
     for agent in agents:
         try:
-            agent.model.check()
+            agent.check()
             yield Finding("keys", "ok", f"{agent.name} has what it needs for {agent.model.name}.")
         except TrouperError as error:
             yield Finding("keys", "fail", f"{agent.name}: {error}")

@@ -3,11 +3,11 @@
 import asyncio
 import time
 from collections import Counter
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable
 from contextlib import aclosing
 from dataclasses import dataclass
 from itertools import chain
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from trouper.actors.runs.result import Result, Standing, standing_topic
 from trouper.actors.runs.task import CANCEL, order
@@ -15,8 +15,9 @@ from trouper.bus.address import Address, check_name
 from trouper.bus.bus import Bus
 from trouper.bus.mail import Note
 from trouper.bus.notes import Noted
-from trouper.errors import NotFound, TrouperError
+from trouper.errors import InvalidOutput, NotFound, TrouperError
 from trouper.loops import each_of
+from trouper.providers.messages import Usage
 from trouper.providers.output import Output
 from trouper.runtime.patience import patience
 from trouper.runtime.run import Run
@@ -49,6 +50,8 @@ class GroupInfo:
     cancelled: int
     is_whole: bool
     """False while its tasks are being submitted, or if that was cut short."""
+    usage: Usage
+    """Of the latest attempts that have ended."""
 
     @property
     def pending(self) -> int:
@@ -63,6 +66,12 @@ def place(agent: str, group: str, number: int) -> tuple[Address, str, str]:
     """A task's address, id and run id."""
     address = Address.solo(agent, id := f"{group}~{number}")
     return address, id, address.run_id(id)
+
+
+def _summed(usages: Iterable[tuple[Any, ...]]) -> Usage:
+    """From their fields, since a group's may be too many to keep whole."""
+    columns = zip(Usage.model_fields, zip(*filter(None, usages), strict=True), strict=False)
+    return Usage.model_validate({name: None if None in column else round(sum(column), 12) for name, column in columns})
 
 
 class Group:
@@ -97,13 +106,24 @@ class Group:
 
     async def progress(self) -> GroupInfo:
         async with patience(self._bus):
-            statuses = {n: each.result.status if each.result else "" async for n, each in self._standings()}
+            statuses, used = dict[int, str](), dict[int, tuple[Any, ...]]()
+            async for number, (_, result) in self._standings():
+                statuses[number] = result.status if result else ""
+                used[number] = (*vars(result.usage).values(),) if result else ()
             agent, created, sent, _, _ = header = await self._header()
         is_whole = header.is_whole
         counts = Counter(status for number, status in statuses.items() if number < sent or not is_whole)
         total = max(sent, counts.total())
         return GroupInfo(
-            self.id, agent, created, total, counts["completed"], counts["failed"], counts["cancelled"], is_whole
+            self.id,
+            agent,
+            created,
+            total,
+            counts["completed"],
+            counts["failed"],
+            counts["cancelled"],
+            is_whole,
+            _summed(used.values()),
         )
 
     async def results(self) -> AsyncGenerator[tuple[int, Result]]:
@@ -116,7 +136,14 @@ class Group:
                 is_told += bytes(max(number + 1 - len(is_told), 0))
                 if result and not is_told[number] and (number < header.sent or not header.is_whole):
                     is_told[number], told = True, told + 1
-                    yield number, result.typed(self._output)
+                    yield number, self._typed(result)
+
+    def _typed(self, result: Result) -> Result:
+        """One answer that the caller's validators refuse must not hide the rest."""
+        try:
+            return result.typed(self._output)
+        except InvalidOutput as error:
+            return result.model_copy(update={"status": "failed", "error": str(error), "cause": error.kind})
 
     async def _beyond(self, told: int) -> Header:
         """The header once it is whole, or has more tasks than that. A sender writes it every second."""

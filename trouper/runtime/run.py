@@ -169,9 +169,11 @@ class Run:
                         rest = {"text": said[told:], "offset": told}
                         yield replace(event, type=facts.ModelSaid.type, data=rest, cursor=f"{base}-{len(said):09}")
                     base, told = event.cursor, 0 if event.type.startswith("llm.") else told
-                    yield event
                     if event.type in ENDINGS:
+                        output = summary.result_in(event).typed(self._output).output
+                        yield replace(event, data=event.data | {"output": output})
                         return
+                    yield event
 
     def _is_mine(self, event: Event) -> bool:
         """Raises `Conflict` if another task got this id first, unseen by `submit`: its run is not for this caller."""

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from trouper.actors.agent import spending
 from trouper.actors.agent.session import Session
 from trouper.actors.agent.spec import AgentSpec
-from trouper.actors.agent.state import Phase, Reservation
+from trouper.actors.agent.state import Phase, Turn
 from trouper.actors.budgets.account import ACCOUNTS, address_of
 from trouper.actors.kernel.host import Host
 from trouper.actors.kernel.visit import Visit
@@ -30,6 +30,7 @@ from trouper.runtime.tellers import Tellers
 
 log = logging.getLogger("trouper")
 _CANCEL_WAIT = 5
+_LONG_WAIT = 10
 
 
 @asynccontextmanager
@@ -48,14 +49,14 @@ async def _host() -> tuple[Host, Submitter, Tellers]:
 
 
 async def run(agent: AgentSpec, submission: Submission, deps: object) -> Result:
-    agent.model_for(submission.task).check()
+    agent.check(submission.task)
     host, submitter, tellers = await _host()
     await submitter.handle(submission)
     return await _Script(host, tellers, agent, submission, deps).run()
 
 
 async def stream(agent: AgentSpec, submission: Submission, deps: object) -> AsyncGenerator[Event]:
-    agent.model_for(submission.task).check()
+    agent.check(submission.task)
     host, submitter, tellers = await _host()
     handle = await submitter.handle(submission)
     running: list[asyncio.Task[Result]] = []
@@ -87,6 +88,7 @@ class _InScript(NamedTuple):
     """An agent whose caller is right here: it hears of an outage at once, and its run takes no worker's permit."""
 
     agent: AgentSpec
+    host: str
     kind: str = AgentSpec.kind
 
     @property
@@ -94,7 +96,7 @@ class _InScript(NamedTuple):
         return self.agent.name
 
     def activate(self, address: Address, deps: object) -> Session:
-        return Session(self.agent, replace(self.agent.limits, concurrency=None, outage=0), address, deps)
+        return Session(self.agent, replace(self.agent.limits, concurrency=None, outage=0), address, deps, self.host)
 
 
 class _Script:
@@ -111,11 +113,12 @@ class _Script:
         self._lookouts: dict[Address, asyncio.Task[None]] = {}
         self._toolset_visits: set[asyncio.Task[None]] = set()
         self._missed: set[str] = set()
+        self._retry_at = 0.0
         self._accounts: set[Address] = set()
-        self._reserved: tuple[str, bool] | None = None
+        self._reserved: tuple[str, int] | None = None
         self._is_paused = self._has_looked = False
         is_new = submission.is_new and submission.address.session is None
-        self._visit = Visit(host, _InScript(agent), submission.address, deps, self, is_new=is_new)
+        self._visit = Visit(host, _InScript(agent, host.id), submission.address, deps, self, is_new=is_new)
 
     async def run(self) -> Result:
         visiting = self._host.visit(self._visit)
@@ -145,7 +148,13 @@ class _Script:
             async with _open_host(None) as (host, _, _):
                 await Run(host.bus, self._run_id, "").cancel()
                 await host.visit(
-                    Visit(host, _InScript(self._agent), self._submission.address, self._deps, _Until(self.is_over))
+                    Visit(
+                        host,
+                        _InScript(self._agent, host.id),
+                        self._submission.address,
+                        self._deps,
+                        _Until(self.is_over),
+                    )
                 )
 
         # A loop that is ending cancels every task at once, the visit's and the connection's among them.
@@ -194,24 +203,36 @@ class _Script:
             log.warning("The run is paused until `trouper runs resume %s`.", self._run_id)
         self._is_paused = is_paused
         turn = session.state.turn
-        awaited = [*(turn.executors() if turn else ()), *self._watch_accounts(turn.reservation if turn else None)]
+        if turn and turn.retry_at > max(self._retry_at, time.time() + _LONG_WAIT):
+            self._retry_at = turn.retry_at
+            log.warning("The run waits %.0f s, as it was told to, before it asks again.", turn.retry_at - time.time())
+        awaited = [*(turn.executors() if turn else ()), *self._watch_accounts(turn)]
         for address in self._lookouts.keys() - awaited:
             self._lookouts.pop(address).cancel()
         for address in awaited if not self._visit.has_left else ():
             if address not in self._lookouts:
-                look_out = self._tellers.attend if address.name == ACCOUNTS.name else self._look_out
+                look_out = self._attend if address.name == ACCOUNTS.name else self._look_out
                 self._lookouts[address] = asyncio.create_task(look_out(address))
                 self._lookouts[address].add_done_callback(self._leave_if_failed)
 
-    def _watch_accounts(self, held: Reservation | None) -> list[Address]:
+    def _watch_accounts(self, turn: Turn | None) -> list[Address]:
         """Each that the run has written to is stirred when a reservation moves on. Returns the one it waits for."""
-        if (reserved := (held.id, held.is_refused) if held else None) != self._reserved:
+        held, is_parked = turn.reservation if turn else None, bool(turn and turn.parked and turn.parked.hold)
+        if (reserved := (held.id, len(held.grants)) if held else None) != self._reserved:
             self._reserved = reserved
             for address in self._accounts:
                 self._tellers.stir(address)
-        awaited = [address_of(held.awaited)] if held and held.awaited and not held.is_refused else []
+        awaited = [address_of(held.awaited)] if held and held.awaited and not is_parked else []
         self._accounts.update(awaited)
         return awaited
+
+    async def _attend(self, address: Address) -> None:
+        told = "The run waits for %s, which has no room just now. `trouper budgets list` shows what is used and held."
+        mention = asyncio.get_running_loop().call_later(_LONG_WAIT, log.warning, told, address.session)
+        try:
+            await self._tellers.attend(address)
+        finally:
+            mention.cancel()
 
     async def _look_out(self, address: Address) -> None:
         """A toolset's call is left to the workers that host it. If none does, it runs here."""

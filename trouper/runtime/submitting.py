@@ -211,7 +211,7 @@ class Submitter:
             exists, start = await reading.look(submission)
         if not exists:
             await self._bus.room.check()
-        return Run(self._bus, submission.run_id, start, submission.fingerprint)
+        return Run(self._bus, submission.run_id, start, submission.fingerprint, submission.output)
 
     def _reading(self, address: Address) -> _Reading:
         reading = _Reading(self._bus, address)

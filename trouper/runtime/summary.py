@@ -92,9 +92,11 @@ class RunInfo:
             case facts.ModelFailed.type if data.get("usage"):
                 self.usage += Usage(**data["usage"])
             case facts.ReservationAsked.type:
-                self.budget, self.reason = data["budget"], None
+                self.reason = None
+            case facts.ReservationQueued.type:
+                self.budget = data["budget"]
             case facts.ReservationGranted.type | facts.ReservationClosed.type:
-                self.budget = self.budget if data.get("retry_at") else None
+                self.budget = self.reason = None
             case facts.ApprovalAsked.type:
                 asked = Approval(data["request_id"], self.id, data["tool"], data["arguments"], data["in_doubt"])
                 self.approvals[data["id"]], self.reason = asked, None

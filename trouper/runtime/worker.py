@@ -98,7 +98,7 @@ class Worker:
         subscriptions = [each for each in self.kinds.values() if isinstance(each, Subscription)]
         for kind in self.kinds.values():  # Now, and not by failing every task in the queue.
             if isinstance(kind, AgentSpec | Subscription):
-                (kind.model if isinstance(kind, AgentSpec) else kind).check()
+                kind.check()
         settings, self._started = self._settings, time.time()
         retention = None if settings.retention is None else seconds(settings.retention, "The setting `retention`")
         async with AsyncExitStack() as stack:

@@ -47,6 +47,8 @@ class ModelFailed(RunFact, frozen=True):
     fall_to: int | None = None
     """The place of the model that is asked next, at once."""
     usage: Usage | None = None
+    growth: int = 0
+    """By how many tokens the prompt grew after it was reserved for."""
     cut_at: int = 0
     """The cap on output that was set for a budget's sake, if the reply ran into it."""
 
@@ -85,9 +87,17 @@ class ReservationGranted(RunFact, frozen=True):
     at: float
 
 
-class ReservationRefused(RunFact, frozen=True):
-    type = "reservation.error"
+class ReservationQueued(RunFact, frozen=True):
+    type = "reservation.queued"
     budget: str
+
+
+class ReservationReturned(RunFact, frozen=True):
+    """These grants are given back, to be asked for again."""
+
+    type = "reservation.returned"
+    budgets: list[str]
+    were_stale: bool = False
 
 
 class ReservationClosed(RunFact, frozen=True):

@@ -12,7 +12,6 @@ from trouper.actors.agent.state import Turn
 from trouper.actors.tools.executor import context_for
 from trouper.errors import InvalidOutput, ModelError, TransientError, explain
 from trouper.loops import is_being_cancelled
-from trouper.providers import tokens
 from trouper.providers.base import LanguageModel
 from trouper.providers.messages import Reply, Request, ToolCall
 from trouper.providers.options import Options
@@ -27,6 +26,10 @@ _LONGEST_REPLY = 128_000
 
 class Outgrown(TransientError):
     """The prompt is larger than what was reserved for it."""
+
+    def __init__(self, growth: int) -> None:
+        super().__init__("The prompt has outgrown what was reserved for it, so more is reserved.", unsent=True)
+        self.growth = growth
 
 
 class Answered(NamedTuple):
@@ -69,9 +72,9 @@ class ModelCall:
         # Instructions and models may be the user's code, and raise anything.
         source = "The instructions"
         try:
-            request = await self._instructed(request)
+            instructed = await self._instructed(request)
             source = "The model"
-            reply = await self._model.ask(self.place, self._capped(request), on_text)
+            reply = await self._model.ask(self.place, self._capped(instructed, request), on_text)
             return self._read(reply, request, output)
         except ModelError as error:
             return error
@@ -88,19 +91,23 @@ class ModelCall:
         made = instructions(context_for(turn.id, digest(turn.id), turn.start, self._deps, self._agent.context))
         return replace(request, instructions=await made if inspect.isawaitable(made) else made)
 
-    def _capped(self, request: Request) -> Request:
+    def _capped(self, request: Request, planned: Request) -> Request:
         if self._allowance.input_tokens is None:
             return request
-        if self._model.members[self.place].most_tokens_in(request) > self._allowance.input_tokens:
-            if not isinstance(self._agent.instructions, str):
-                self._agent.room_for_instructions = 2 * tokens.in_text(request.instructions)
-            raise Outgrown("The prompt has outgrown what was reserved for it, so more is reserved.", unsent=True)
+        size = self._model.members[self.place].most_tokens_in
+        if (needed := size(request)) > self._allowance.input_tokens:
+            raise Outgrown(max(needed - size(planned), 0) * 5 // 4)
+        if self._has_own_cap(request):
+            return request
         return replace(request, options=request.options.under(Options(max_tokens=self._allowance.output_tokens)))
+
+    def _has_own_cap(self, request: Request) -> bool:
+        return self._model.members[self.place].options.under(request.options).most_output is not None
 
     def _read(self, reply: Reply, request: Request, output: Output) -> Answered:
         cap, used = self._allowance.output_tokens or _LONGEST_REPLY, reply.usage.output_tokens
         is_cut = reply.finish == "length" and cap < _LONGEST_REPLY and (not used or used >= 0.9 * cap)
-        if is_cut and not self._model.members[self.place].options.under(request.options).max_tokens:
+        if is_cut and not self._has_own_cap(request):
             return Answered(reply, cut_at=cap)
         if reply.finish == "other" and not (reply.text or reply.tool_calls):
             return Answered(reply, problem="The reply was empty, as it is when a tool call is malformed.")

@@ -12,7 +12,7 @@ from trouper.actors.kernel.behavior import Decisions, Fact
 from trouper.actors.kernel.quarantine import POISON
 from trouper.actors.runs.result import FinalStatus
 from trouper.actors.runs.runner import Runner
-from trouper.actors.runs.task import Task
+from trouper.actors.runs.task import RESUME, Task
 from trouper.actors.tools import toolset
 from trouper.actors.tools.executor import STOP_WAIT
 from trouper.bus.address import Address
@@ -26,13 +26,15 @@ if TYPE_CHECKING:
 class Session(Runner[Turn]):
     stop_wait = 3 * STOP_WAIT
 
-    def __init__(self, agent: "AgentSpec", limits: "Limits", address: Address, deps: object) -> None:
+    def __init__(
+        self, agent: "AgentSpec", limits: "Limits", address: Address, deps: object, script: str | None = None
+    ) -> None:
         self.state = SessionState(limits.result_chars)
         super().__init__(address, self.state, limits.seconds, limits.concurrency)
         self._agent = agent
         self._limits = limits
         self._calls = Calls(agent, self.state, address, deps)
-        self.steps = Steps(agent, limits, self.state, self._calls, deps, self._end)
+        self.steps = Steps(agent, limits, self.state, self._calls, deps, self._end, script)
         self._fitting: Turn | None = None
 
     def _checked(self, task: Task) -> Task:
@@ -51,6 +53,12 @@ class Session(Runner[Turn]):
             yield from self._calls.on_progress(turn, mail.id, mail.body)
         elif turn:
             yield from self._on_answer(turn, toolset.Answer.model_validate(mail.body), now)
+
+    def _on_order(self, kind: str, run_id: str, now: float) -> Decisions:
+        turn = self.state.turn
+        if kind == RESUME and turn and turn.id == run_id and turn.reservation and turn.reservation.awaited:
+            yield from spending.release(turn)  # It asks again, on this code's terms.
+        yield from super()._on_order(kind, run_id, now)
 
     def _on_answer(self, turn: Turn, answer: toolset.Answer, now: float) -> Decisions:
         if answer.sender != turn.lister(answer.sender.name) or answer.outcome.error is None:
@@ -72,7 +80,7 @@ class Session(Runner[Turn]):
 
     def _end_with(self, turn: Turn, result: object) -> Decisions:
         try:
-            if not (output := self.steps.output(turn)).is_text:
+            if not (output := self.steps.output(turn)).is_plain:
                 output.typed(result)
         except InvalidOutput as error:
             return self._end(turn.id, "failed", error=f"A final tool has ended the run. {error}", cause=error.kind)
@@ -110,7 +118,7 @@ class Session(Runner[Turn]):
         return turn.asking or bool(turn.calls_in(Phase.RUNNING))
 
     def _is_idle(self, turn: Turn) -> bool:
-        return turn.only_asks()
+        return turn.only_asks() or bool(turn.reservation and turn.reservation.is_queued and not turn.parked)
 
     def _interrupt(self, turn: Turn) -> Decisions:
         yield from self.steps.interrupt(turn)

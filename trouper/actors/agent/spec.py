@@ -18,6 +18,7 @@ from trouper.actors.tools.tool import ToolSpec, by_name, listed
 from trouper.actors.tools.toolset import Remote, Toolset
 from trouper.bus.address import Address, check_name
 from trouper.errors import UsageError, explain
+from trouper.providers import catalog
 from trouper.providers.base import LanguageModel
 from trouper.providers.output import REPAIRS, Output
 from trouper.providers.routing import ModelChoice, model_of
@@ -93,8 +94,6 @@ class AgentSpec:
         self.context = context
         self.limits = limits
         self.budgets = budget.listed(budgets, "agent")
-        self.room_for_instructions = 0 if isinstance(instructions, str) else 1000
-        """The tokens that budgets reserve for instructions that are not yet made."""
         if not (isinstance(instructions, str) or accepts(instructions, 1)):
             raise UsageError(f"The instructions of {name!r} must be text, or a function that takes a Context.")
         if not isinstance(limits, Limits):
@@ -124,6 +123,15 @@ class AgentSpec:
     def model(self) -> LanguageModel:
         """If none was named, the default, which is looked up on first use."""
         return self._named_model or model_of(None)
+
+    def check(self, task: Brief | None = None) -> None:
+        """Raise `UsageError` if no run could succeed, or a budget could never apply."""
+        model = self.model_for(task) if task else self.model
+        model.check()
+        for each in (*self.budgets, *(task.budgets if task else ())):
+            provider, colon, _ = (each.model or "").partition(":")
+            if colon and provider.isidentifier() and not any(each.covers(member.name) for member in model.members):
+                catalog.find(str(each.model))
 
     def model_for(self, task: Brief) -> LanguageModel:
         """Raises `UsageError`."""

@@ -1,20 +1,20 @@
 """A run's side of budgets: it reserves a call's worst case from each account in turn, and settles after the call.
 
 Every run asks in the same order, so none can wait for another in a ring. Rate limits come first: the wait for them
-may be long, and money should not be tied up meanwhile.
+may be long, and money should not be tied up meanwhile. Their grants are good only for a moment, and are given back
+whenever the run must wait for anything else.
 """
 
 import shlex
 from collections.abc import Callable, Generator, Sequence
-from fnmatch import fnmatchcase
 from typing import NamedTuple, get_args
 
 from trouper.actors.agent import facts
 from trouper.actors.agent.state import Reservation, Turn
 from trouper.actors.budgets import account
 from trouper.actors.budgets import facts as mail
-from trouper.actors.budgets.budget import METRICS, Amount, Budget, Scope
-from trouper.actors.budgets.meter import BEGIN_WITHIN, plus
+from trouper.actors.budgets.budget import METRICS, Amount, Budget, Scope, is_rate
+from trouper.actors.budgets.meter import PATIENCE, plus
 from trouper.actors.kernel.behavior import Decision, Decisions
 from trouper.bus.mail import Mail
 from trouper.errors import BudgetSpent, ModelError
@@ -37,7 +37,7 @@ def accounts(budgets: Sequence[Budget], turn: Turn, agent: str, model: str) -> d
     owners = {"user": turn.start.user or "", "agent": agent, "model": model, "fleet": ""}
     found: dict[str, list[Budget]] = {}
     for each in map(turn.start.bound, budgets):
-        if each.per and fnmatchcase(model, each.model or "*"):
+        if each.per and each.covers(model):
             found.setdefault(each.account(each.per, owners.get(each.per, each.owner or "")), []).append(each)
     order = sorted(found, key=lambda id: (not found[id][0].is_rate, _SCOPES.index(str(found[id][0].per)), id))
     return {id: _terms(found[id]) for id in order}
@@ -58,58 +58,95 @@ def _terms(budgets: list[Budget]) -> mail.Terms:
     )
 
 
-def obtain(
-    turn: Turn,
-    place: int,
-    model: LanguageModel,
-    terms: dict[str, mail.Terms],
-    size: Callable[[], tuple[Request, int]],
-    now: float,
-) -> Generator[Decision, None, Allowance | None]:
+class Wish(NamedTuple):
+    """The call that a run wants to make."""
+
+    turn: Turn
+    place: int
+    model: LanguageModel
+    terms: dict[str, mail.Terms]
+    size: Callable[[], tuple[Request, int]]
+    """Gives the request, and how many tokens it may yet grow by."""
+    script: str | None
+
+    @property
+    def counts_tokens(self) -> bool:
+        return any(each.cap.keys() != {"requests"} for each in self.terms.values())
+
+
+def obtain(wish: Wish, now: float) -> Generator[Decision, None, Allowance | None]:
     """Move towards holding a grant from each account. Once they are all there, the call must begin.
 
-    `size` gives the request, and how many tokens it may yet grow by. Raises `BudgetSpent` for an unknown price.
+    Raises `BudgetSpent` for an unknown price.
     """
-    held = turn.reservation
-    if held and (held.is_refused or held.plan.model != model.name):
+    turn, terms, held = wish.turn, wish.terms, wish.turn.reservation
+    if held and _is_outdated(held, wish):
         yield from release(turn)
     elif held and held.awaited:
         pass
-    elif id := next((id for id in terms if not held or id not in held.shares), None):
-        plan = held.plan if held else _plan(turn, place, model, terms, size)
-        least, most = (_worst(model, plan.input_tokens, each) for each in (plan.least_output, plan.most_output))
-        if "usd" in terms[id].cap and "usd" not in most:
-            raise _unpriced(model, id)
-        hold = held.id if held else f"{turn.id}/{turn.reservations}"
-        least = most if terms[id].is_rate else least
-        yield facts.ReservationAsked(run_id=turn.id, hold=hold, budget=id, plan=plan)
-        body = {"priority": turn.start.priority, "least": plus(least, {}), "most": plus(most, {})}
-        yield account.letter(id, mail.ASK, hold, body | {"terms": terms[id].model_dump()})
-    elif held and now > held.granted_at + BEGIN_WITHIN:
-        yield from release(turn)
+    elif id := next((id for id in terms if not held or id not in held.grants), None):
+        yield from _ask(wish, id)
+    elif held and (stale := [id for id, grant in held.grants.items() if now > grant.at + _good_for(id, held)]):
+        yield from _give_back(turn, held, stale, were_stale=True)
     else:
         return _allowance(held) if held else Allowance()
     return None
 
 
-def begin(turn: Turn, model: LanguageModel, terms: dict[str, mail.Terms]) -> Decisions:
-    if held := turn.reservation:
-        most = _worst(model, held.plan.input_tokens, held.plan.most_output)
-        yield from (account.letter(id, mail.BEGIN, held.id, most) for id, each in terms.items() if each.is_rate)
+def _is_outdated(held: Reservation, wish: Wish) -> bool:
+    """The time has come to ask again, or other code has made the plan."""
+    is_woken = wish.turn.parked is not None and wish.turn.parked.hold is not None
+    return is_woken or held.plan.model != wish.model.name or (wish.counts_tokens and held.plan.input_tokens is None)
 
 
-def _plan(
-    turn: Turn, place: int, model: LanguageModel, terms: dict[str, mail.Terms], size: Callable[[], tuple[Request, int]]
-) -> facts.Plan:
+def _good_for(budget: str, held: Reservation) -> float:
+    return held.begin_within if is_rate(budget) else PATIENCE
+
+
+def _ask(wish: Wish, budget: str) -> Decisions:
+    turn, terms = wish.turn, wish.terms[budget]
+    held = turn.reservation or Reservation(f"{turn.id}/{turn.reservations}", _plan(wish))
+    least, most = (
+        _worst(wish.model, held.plan.input_tokens, n) for n in (held.plan.least_output, held.plan.most_output)
+    )
+    if "usd" in terms.cap and "usd" not in most:
+        raise _unpriced(wish.model, budget)
+    yield facts.ReservationAsked(run_id=turn.id, hold=held.id, budget=budget, plan=held.plan)
+    asked = mail.Asked(
+        hold=held.id,
+        priority=turn.start.priority,
+        least=plus(most if terms.is_rate else least, {}),
+        most=plus(most, {}),
+        terms=terms,
+        begin_within=held.begin_within,
+        script=wish.script,
+    )
+    yield account.letter(budget, mail.ASK, held.id, asked.model_dump(exclude={"hold"}))
+
+
+def _give_back(turn: Turn, held: Reservation, budgets: list[str], *, were_stale: bool = False) -> Decisions:
+    if budgets:
+        yield facts.ReservationReturned(run_id=turn.id, budgets=budgets, were_stale=were_stale)
+        yield from (account.letter(id, mail.RELEASE, held.id, {}) for id in budgets)
+
+
+def begin(wish: Wish) -> Decisions:
+    if held := wish.turn.reservation:
+        most = _worst(wish.model, held.plan.input_tokens, held.plan.most_output)
+        yield from (account.letter(id, mail.BEGIN, held.id, most) for id in filter(is_rate, held.grants))
+
+
+def _plan(wish: Wish) -> facts.Plan:
     """A reply with no cap has no worst case, so it is given one, which grows if the reply runs into it."""
-    if all(each.cap.keys() == {"requests"} for each in terms.values()):
+    turn, place, model, terms, size, _ = wish
+    if not wish.counts_tokens:
         return facts.Plan(model=model.name, place=place)
     request, growth = size()
     options, prompt = model.options.under(request.options), model.most_tokens_in(request) + growth
-    least = options.max_tokens or max(_SHORTEST_REPLY, 2 * turn.cut_at)
+    least = options.most_output or max(_SHORTEST_REPLY, turn.cut_at * 3 // 2)
     usual = _USUAL_REPLY if options.reasoning_effort in (None, "none") else _REASONED_REPLY
     rates = (int(each.cap["tokens"] - prompt) // 2 for each in terms.values() if each.is_rate and "tokens" in each.cap)
-    most = options.max_tokens or max(least, min([max(usual, 4 * turn.cut_at), *rates]))
+    most = options.most_output or max(least, min([max(usual, 2 * turn.cut_at), *rates]))
     return facts.Plan(model=model.name, place=place, input_tokens=prompt, least_output=least, most_output=most)
 
 
@@ -127,7 +164,7 @@ def _allowance(held: Reservation) -> Allowance:
     plan = held.plan
     if plan.input_tokens is None:
         return Allowance()
-    more = int(min(held.shares.values()) * (plan.most_output - plan.least_output))
+    more = int(min(each.share for each in held.grants.values()) * (plan.most_output - plan.least_output))
     return Allowance(plan.input_tokens, plan.least_output + more)
 
 
@@ -143,31 +180,30 @@ def on_answer(turn: Turn | None, hold: str, answer: mail.Answer) -> Generator[De
     """Returns the refusal, if it is one."""
     held = turn.reservation if turn else None
     if not (turn and held and held.id == hold):
-        if answer.share is not None or answer.parks:  # To a request that was sent twice.
+        if answer.says in ("granted", "wait", "parked"):  # To a request that was sent twice.
             yield account.letter(answer.budget, mail.RELEASE, hold, {})
     elif held.awaited != answer.budget:
         pass
-    elif answer.share is None and answer.problem is None:
-        yield from release(turn, answer.until)
-    elif held.is_refused:
-        pass
-    elif answer.share is not None:
+    elif answer.says == "granted":
         yield facts.ReservationGranted(run_id=turn.id, budget=answer.budget, share=answer.share, at=answer.at)
+    elif answer.says == "wait":
+        yield facts.ReservationQueued(run_id=turn.id, budget=answer.budget)
+        yield from _give_back(turn, held, [*filter(is_rate, held.grants)])
+    elif answer.says == "again":
+        yield from release(turn, answer.at)
     else:
-        return BudgetSpent(f"{answer.problem} See `trouper budgets raise {shlex.quote(answer.budget)}`.", unsent=True)
+        yield from _give_back(turn, held, [*held.grants])
+        return BudgetSpent(
+            f"{answer.problem} To raise it: `trouper budgets raise {shlex.quote(answer.budget)} --{answer.metric} N`.",
+            unsent=True,
+        )
     return None
 
 
-def stand_aside(turn: Turn, held: Reservation) -> Decisions:
-    """Give back what others have granted, and stay on the list of the account that has refused."""
-    yield from [account.letter(id, mail.RELEASE, held.id, {}) for id in held.shares]
-    yield facts.ReservationRefused(run_id=turn.id, budget=str(held.awaited))
-
-
 def wake(turn: Turn) -> Mail | None:
-    """What has a run that is parked for a budget ask again."""
+    """What has a run that waits for a budget ask again."""
     held = turn.reservation
-    return Mail(mail.ANSWER, held.id, {"budget": held.awaited}) if held and held.is_refused else None
+    return Mail(mail.ANSWER, held.id, {"budget": held.awaited, "says": "again"}) if held and held.awaited else None
 
 
 def release(turn: Turn, retry_at: float | None = None) -> Decisions:
@@ -190,4 +226,4 @@ def settle(turn: Turn, outcome: Usage | ModelError | None) -> Decisions:
 def _close(turn: Turn, kind: str, used: Amount, retry_at: float | None = None) -> Decisions:
     if held := turn.reservation:
         yield facts.ReservationClosed(run_id=turn.id, retry_at=retry_at)
-        yield from (account.letter(id, kind, held.id, used) for id in filter(None, (*held.shares, held.awaited)))
+        yield from (account.letter(id, kind, held.id, used) for id in filter(None, (*held.grants, held.awaited)))

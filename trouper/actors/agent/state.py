@@ -49,10 +49,10 @@ class OpenCall:
 class Reservation:
     id: str
     plan: facts.Plan
-    shares: dict[str, float] = field(default_factory=dict)  # What each account has granted.
-    granted_at: float = 0
-    awaited: str | None = None  # The account that has been asked, or has refused.
-    is_refused: bool = False
+    grants: dict[str, facts.ReservationGranted] = field(default_factory=dict)
+    awaited: str | None = None  # The account that has been asked.
+    is_queued: bool = False  # It has said to wait.
+    begin_within: float = 2  # Doubled whenever that proves too short, for want of a slot, say.
 
 
 @dataclass(slots=True)
@@ -98,6 +98,7 @@ class SessionState(state.RunsState[Turn]):
         super().__init__()
         self._result_chars = result_chars
         self.messages: list[Message] = []
+        self.growth: int | None = None  # What a prompt was last seen to gain between its reservation and its call.
         self.remote_tools: dict[str, dict[str, ToolSpec]] = {}
 
     def _say(self, turn: Turn, *messages: Message) -> None:
@@ -165,6 +166,7 @@ class SessionState(state.RunsState[Turn]):
     def _apply_failure(self, turn: Turn, fact: facts.ModelFailed) -> None:
         turn.asking, turn.retry_at, turn.cut_at = False, fact.retry_at or 0, fact.cut_at or turn.cut_at
         turn.crashes[MODEL] = turn.crashes.get(MODEL, 0) + 1 if fact.crashed else 0
+        self.growth = fact.growth or self.growth
         if fact.usage:
             turn.usage += fact.usage
         if fact.kept:
@@ -212,13 +214,21 @@ def _apply_to_reservation(turn: Turn, fact: Fact) -> None:
             turn.reservation = held or Reservation(fact.hold, fact.plan)
             turn.reservation.awaited, turn.reservations = fact.budget, turn.reservations + 1
         case facts.ReservationGranted() if held:
-            held.shares[fact.budget], held.granted_at, held.awaited = fact.share, fact.at, None
-        case facts.ReservationRefused() if held:
-            held.shares, held.is_refused = {}, True
-            turn.round, turn.fall_to = [], 0  # By the time it is woken, the first model may have room too.
-        case facts.ReservationClosed() if held:
+            held.grants[fact.budget], held.awaited, held.is_queued = fact, None, False
+            _unpark(turn)
+        case facts.ReservationQueued() if held:
+            held.is_queued = True
+        case facts.ReservationReturned() if held:
+            held.grants = {id: grant for id, grant in held.grants.items() if id not in fact.budgets}
+            held.begin_within *= 2 if fact.were_stale else 1
+        case facts.ReservationClosed():
             turn.reservation, turn.retry_at = None, fact.retry_at or 0
-            turn.parked = None if held.is_refused else turn.parked
+            _unpark(turn)
+
+
+def _unpark(turn: Turn) -> None:
+    if turn.parked and turn.parked.hold:  # By now the first model may have room too.
+        turn.parked, turn.round, turn.fall_to = None, [], 0
 
 
 def as_text(value: Any) -> str:

@@ -10,10 +10,11 @@ from trouper.actors.agent import facts, spending
 from trouper.actors.agent.calls import Calls
 from trouper.actors.agent.model_call import Answered, ModelCall, Outgrown, replied
 from trouper.actors.agent.state import OUTGROWN, SessionState, Turn
+from trouper.actors.budgets.budget import scope_of
 from trouper.actors.budgets.facts import Answer
 from trouper.actors.kernel.behavior import Decisions, Fact, Interrupt, Report, Start
 from trouper.actors.runs.facts import RunParked
-from trouper.errors import BudgetSpent, InvalidOutput, ModelError, UsageError, explain, trace
+from trouper.errors import BadRequest, BudgetSpent, InvalidOutput, ModelError, UsageError, explain, trace
 from trouper.providers.base import LanguageModel, summed_up
 from trouper.providers.messages import Request
 from trouper.providers.options import Options
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from trouper.actors.agent.spec import AgentSpec, Limits
 
 _SHORTEST_PARK, _LONGEST_PARK = 2, 300
+_USUAL_GROWTH = 500  # Tokens, for instructions that are made only when the call is.
 _UNSET, _UNFORCED = Options(), Options(tool_choice="auto")
 
 
@@ -35,6 +37,7 @@ class Steps:
         calls: Calls,
         deps: object,
         end: Callable[..., Decisions],
+        script: str | None,
     ) -> None:
         self.expected: dict[str, Output] = {}
         """The types of a script's run, which its task can carry only as a schema."""
@@ -44,6 +47,7 @@ class Steps:
         self._calls = calls
         self._deps = deps
         self._end = end
+        self._script = script
         self._call: ModelCall | None = None
 
     def output(self, turn: Turn) -> Output:
@@ -60,15 +64,15 @@ class Steps:
         member, allowance = model.members[place], spending.Allowance()
         if (budgets := (*self._agent.budgets, *turn.start.budgets)) or turn.reservation:
             terms = spending.accounts(budgets, turn, self._agent.name, member.name)
-            size = partial(self._sized, turn, member)
+            wish = spending.Wish(turn, place, member, terms, partial(self._sized, turn, member), self._script)
             try:
-                if (granted := (yield from spending.obtain(turn, place, member, terms, size, now))) is None:
+                if (granted := (yield from spending.obtain(wish, now))) is None:
                     return
             except BudgetSpent as error:
                 yield from self._on_error(turn, place, error, now)
                 return
             allowance = granted
-            yield from spending.begin(turn, member, terms)
+            yield from spending.begin(wish)
         yield facts.ModelCalled(run_id=turn.id, model=member.name, step=turn.steps + 1)
         self._call = ModelCall(self._agent, turn, self._deps, model, place, allowance)
         yield Start(_effect_of(turn), partial(self._ask, turn, self._call, member))
@@ -87,7 +91,8 @@ class Steps:
         return Request(self._state.messages.copy(), tools, text, options, self.output(turn).wanted)
 
     def _sized(self, turn: Turn, model: LanguageModel) -> tuple[Request, int]:
-        return self._request(turn, model), self._agent.room_for_instructions
+        guess = 0 if isinstance(self._agent.instructions, str) else _USUAL_GROWTH
+        return self._request(turn, model), self._state.growth or guess
 
     async def _ask(self, turn: Turn, call: ModelCall, model: LanguageModel, report: Report) -> Decisions:
         outcome = await call.ask(self._request(turn, model), self.output(turn), partial(report, None))
@@ -100,7 +105,9 @@ class Steps:
         if turn.reservation:
             yield from spending.settle(turn, outcome if isinstance(outcome, ModelError) else outcome.reply.usage)
         if isinstance(outcome, Outgrown):
-            yield facts.ModelFailed(run_id=turn.id, error=str(outcome), cause=OUTGROWN, fall_to=call.place)
+            yield facts.ModelFailed(
+                run_id=turn.id, error=str(outcome), cause=OUTGROWN, fall_to=call.place, growth=outcome.growth
+            )
         elif isinstance(outcome, ModelError):
             yield from self._on_error(turn, call.place, outcome, time.time())
         elif outcome.cut_at:
@@ -131,6 +138,8 @@ class Steps:
     def _on_error(self, turn: Turn, place: int, error: ModelError, now: float) -> Decisions:
         """First the other models, then quick retries, then parking while it may be an outage, then a dead letter."""
         model = self._agent.model_for(turn.start)
+        if turn.cut_at and isinstance(error, BadRequest):
+            error.args = (f"{error} The reply outgrew {turn.cut_at:,} tokens, which may be all that the model gives.",)
         failed = partial(
             facts.ModelFailed,
             run_id=turn.id,
@@ -142,7 +151,7 @@ class Steps:
         if (later := model.pick(place + 1)) is not None:
             yield failed(fall_to=later)
             return
-        overall = summed_up([*(each.as_error() for each in turn.round), error])
+        overall = summed_up([*(each.as_error() for each in turn.round), error], model.passed_over())
         pause = model.pause_after(overall, turn.failures + 1)
         yield failed(retry_at=None if pause is None else now + pause)
         if pause is not None:
@@ -162,13 +171,13 @@ class Steps:
         if not (refusal and turn and turn.reservation) or turn.stopping:
             return
         held, model = turn.reservation, self._agent.model_for(turn.start)
-        has_others = model.pick(held.plan.place + 1) is not None or any(each.transient for each in turn.round)
-        if has_others and answer.budget.startswith("model"):
+        is_the_models = scope_of(answer.budget) == "model" and len(model.members) > 1
+        hopes = [*(each.as_error() for each in turn.round), *model.passed_over()]
+        if is_the_models and (model.pick(held.plan.place + 1) is not None or any(each.transient for each in hopes)):
             yield from spending.release(turn)
             yield from self._on_error(turn, held.plan.place, refusal, now)
-        elif answer.parks:
-            until = now + _LONGEST_PARK if answer.until == 0 else answer.until
-            yield from spending.stand_aside(turn, held)
+        elif answer.says == "parked":
+            until = now + _LONGEST_PARK if is_the_models else None  # It will not hear of room for the other models.
             yield RunParked(run_id=turn.id, reason=str(refusal), since=now, until=until, hold=hold)
         else:
             yield from self._end(turn.id, "failed", error=str(refusal), cause=refusal.kind)

@@ -1,6 +1,7 @@
 """`Budget` and `RateLimit`, as users write them, and which account each one means."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypeAlias
 
 from pydantic import AfterValidator, BaseModel, Field, ValidationError, field_validator, model_validator
@@ -16,6 +17,7 @@ Amount: TypeAlias = dict[str, int | float]
 """So many `usd`, `tokens` and `requests`."""
 METRICS = ("usd", "tokens", "requests")
 _LONGEST_OWNER = 200
+_Share: TypeAlias = Annotated[float, Field(gt=0, le=1)]
 
 
 class Budget(BaseModel, frozen=True, extra="forbid"):
@@ -27,7 +29,7 @@ class Budget(BaseModel, frozen=True, extra="forbid"):
         every: a span, or "hour", "day", "week" or "month", after which it starts afresh. By default it never does.
         on_spent: "fail" the run, or "park" it until the budget is raised or starts afresh.
         alerts: the shares of the cap at which there is a `budget.alert` event.
-        model: a glob. Each model that matches has this cap, and no other does.
+        model: a glob, with or without the provider. Each model that matches has this cap, and no other does.
         name: keeps this budget apart from others that have the same `per` and `every`.
     """
 
@@ -37,7 +39,7 @@ class Budget(BaseModel, frozen=True, extra="forbid"):
     per: Scope | None = None
     every: Span | None = None
     on_spent: Literal["fail", "park", "wait"] = "fail"
-    alerts: tuple[Annotated[float, Field(gt=0, le=1)], ...] = (0.8,)
+    alerts: Sequence[_Share] = (0.8,)
     model: str | None = None
     name: Annotated[str, AfterValidator(check_name)] | None = None
     owner: str | None = Field(default=None, repr=False)
@@ -75,8 +77,12 @@ class Budget(BaseModel, frozen=True, extra="forbid"):
         return self.on_spent == "wait"
 
     def placed(self, scope: Scope) -> Self:
-        """As given to an agent, a run or a batch."""
+        """As given to an agent, a run or a batch. A rate is of no use unless runs share it."""
+        scope = "agent" if self.is_rate and scope == "run" else scope
         return self if self.per else self.model_copy(update={"per": "model" if self.model else scope})
+
+    def covers(self, model: str) -> bool:
+        return any(fnmatchcase(name, self.model or "*") for name in (model, model.partition(":")[2] or model))
 
     def account(self, scope: Scope, owner: str) -> str:
         """Such as `user/1d:ada`. The owner may be any text, so it comes last."""
@@ -91,7 +97,15 @@ class RateLimit(Budget, frozen=True):
 
     every: Span | None = "1m"
     on_spent: Literal["wait"] = "wait"
-    alerts: tuple[Annotated[float, Field(gt=0, le=1)], ...] = ()
+    alerts: Sequence[_Share] = ()
+
+
+def scope_of(account: str) -> str:
+    return account.partition(":")[0].partition("/")[0]
+
+
+def is_rate(account: str) -> bool:
+    return "/rate-" in account.partition(":")[0]
 
 
 Budgets: TypeAlias = Budget | Iterable[Budget]

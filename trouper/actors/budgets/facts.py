@@ -1,5 +1,7 @@
 """The mail that an account takes and sends, and its events. docs/events.md is their reference."""
 
+from typing import Literal
+
 from pydantic import BaseModel
 
 from trouper.actors.budgets.budget import Amount
@@ -22,15 +24,15 @@ class Terms(BaseModel, frozen=True):
 
 
 class Answer(BaseModel, frozen=True):
-    """A grant has a `share`, a refusal a `problem`, and an answer with neither says to ask again at `until`."""
-
     budget: str
-    share: float | None = None
-    """How far the grant goes from the least that was asked for towards the most."""
+    says: Literal["granted", "wait", "parked", "refused", "again"]
+    """One that waits or is parked stays in line."""
+    share: float = 1
+    """How far a grant goes from the least that was asked for towards the most."""
     at: float = 0
-    problem: str | None = None
-    parks: bool = False
-    until: float | None = None
+    """When it was granted, or when to ask again."""
+    problem: str = ""
+    metric: str = ""
 
 
 class HoldFact(Fact, frozen=True):
@@ -44,17 +46,18 @@ class Asked(HoldFact, frozen=True):
     least: Amount
     most: Amount
     terms: Terms
+    begin_within: float
+    """For how many seconds a rate limit's grant is good."""
+    script: str | None
+    """The process, if the run is a script's. Nobody else may be there to carry on with it."""
 
 
 class Granted(HoldFact, frozen=True):
     type = "budget.granted"
     amount: Amount
     at: float
-
-
-class Deferred(HoldFact, frozen=True):
-    type = "budget.deferred"
-    until: float
+    begin_within: float
+    script: str | None
 
 
 class Refused(HoldFact, frozen=True):
@@ -87,12 +90,6 @@ class Renewed(Fact, frozen=True):
 class Raised(Fact, frozen=True):
     type = "budget.raised"
     cap: Amount
-
-
-class Reopened(Fact, frozen=True):
-    """The parked runs are told to ask again."""
-
-    type = "budget.reopened"
 
 
 class Alert(Fact, frozen=True):

@@ -9,7 +9,7 @@ from trouper.actors.budgets.budget import METRICS, Amount
 from trouper.times import seconds
 
 PATIENCE = 600  # After this, nobody waits to hear that a call cost less than was held for it.
-BEGIN_WITHIN = 60  # A call that has not begun by then asks again.
+_WORD_TAKES = 5  # For word that a call has begun to arrive, after a takeover if need be.
 
 
 def plus(one: Mapping[str, float], other: Mapping[str, float], times: float = 1) -> Amount:
@@ -19,6 +19,12 @@ def plus(one: Mapping[str, float], other: Mapping[str, float], times: float = 1)
 class Hold(NamedTuple):
     amount: Amount
     at: float
+    begin_within: float = 0
+    script: str | None = None
+
+    @property
+    def lapses(self) -> float:
+        return self.at + self.begin_within + _WORD_TAKES
 
 
 class Meter:
@@ -35,12 +41,13 @@ class Meter:
 
     def renew(self, now: float) -> None:
         self.spent, self._ends = plus({}, {}), periods.end_of(str(self._every), now)
-        self._drop_holds(before=now - PATIENCE)
+        for id in [id for id, hold in self.holds.items() if hold.at + PATIENCE <= now]:
+            self.release(id)
 
-    def hold(self, id: str, amount: Amount, now: float) -> None:
-        self.holds[id], self.held = Hold(amount, now), plus(self.held, amount)
+    def hold(self, id: str, hold: Hold) -> None:
+        self.holds[id], self.held = hold, plus(self.held, hold.amount)
         if self._every and self._ends is None:
-            self._ends = periods.end_of(self._every, now)
+            self._ends = periods.end_of(self._every, hold.at)
 
     def begin(self, id: str, amount: Amount, now: float) -> None:
         """The call is under way."""
@@ -58,19 +65,19 @@ class Meter:
         return id in self.holds
 
     def settles_by(self) -> float:
-        """Until when it is worth waiting for the calls in flight."""
+        """Until when it is worth waiting for what is held."""
         return next(reversed(self.holds.values())).at + PATIENCE if self.holds else 0
 
-    def _drop_holds(self, before: float) -> None:
-        while self.holds and self.holds[oldest := next(iter(self.holds))].at <= before:
-            self.release(oldest)
+    def lapsed(self, now: float) -> tuple[str, Hold] | None:
+        """A hold that can no longer be used."""
+        return None
 
     def snapshot(self) -> dict[str, Any]:
         return {"spent": self.spent, "holds": [[id, *each] for id, each in self.holds.items()], "ends": self._ends}
 
     def restore(self, snapshot: dict[str, Any]) -> None:
-        for id, amount, at in snapshot["holds"]:
-            self.hold(id, amount, at)
+        for id, *hold in snapshot["holds"]:
+            self.hold(id, Hold(*hold))
         self.spent, self._ends = snapshot["spent"], snapshot["ends"]
 
 
@@ -79,18 +86,15 @@ class Window(Meter):
 
     def __init__(self, every: str) -> None:
         super().__init__(None)
-        self.length = seconds(every, "A period")
+        self._length = seconds(every, "A period")
         self._begun: OrderedDict[str, Hold] = OrderedDict()
 
     def renews_at(self) -> float | None:
-        waits = ((self._begun, self.length), (self.holds, self.length + 2 * BEGIN_WITHIN))
-        return min((next(iter(each.values())).at + wait for each, wait in waits if each), default=None)
+        return next(iter(self._begun.values())).at + self._length if self._begun else None
 
     def renew(self, now: float) -> None:
-        while self._begun and next(iter(self._begun.values())).at + self.length <= now:
+        while (at := self.renews_at()) and at <= now:
             self.spent = plus(self.spent, self._begun.popitem(last=False)[1].amount, -1)
-        while self.holds and self.holds[oldest := next(iter(self.holds))].at + (self.length + 2 * BEGIN_WITHIN) <= now:
-            self.release(oldest)
 
     def begin(self, id: str, amount: Amount, now: float) -> None:
         if id not in self._begun:
@@ -106,8 +110,14 @@ class Window(Meter):
     def knows(self, id: str) -> bool:
         return id in self.holds or id in self._begun
 
+    def settles_by(self) -> float:
+        return next(iter(self.holds.values())).lapses if self.holds else 0
+
+    def lapsed(self, now: float) -> tuple[str, Hold] | None:
+        return next(iter(self.holds.items())) if 0 < self.settles_by() <= now else None
+
     def snapshot(self) -> dict[str, Any]:
-        return super().snapshot() | {"begun": [[id, *each] for id, each in self._begun.items()]}
+        return super().snapshot() | {"begun": [[id, each.amount, each.at] for id, each in self._begun.items()]}
 
     def restore(self, snapshot: dict[str, Any]) -> None:
         super().restore(snapshot)

@@ -22,16 +22,19 @@ class Accepted(RunFact, Brief, frozen=True):
 
     def inherited(self) -> dict[str, Any]:
         """By a child, which spends from the same budgets."""
-        return {name: getattr(self, name) for name in Origin.model_fields} | {
-            "budgets": [*map(self.bound, self.budgets)]
-        }
+        same = {name: getattr(self, name) for name in (*Origin.model_fields, "model", "model_options")}
+        return same | {"budgets": [*map(self.bound, self.budgets)], "batch": self._batch}
+
+    @property
+    def _batch(self) -> str | None:
+        return self.group[0] if self.group else self.batch
 
     def bound(self, budget: Budget) -> Budget:
         """Tied to this run, with its retries, or to its batch. A run outside a batch is a batch of one."""
         if budget.owner or budget.per not in (None, "run", "batch"):
             return budget
-        if self.group and budget.per != "run":
-            return budget.model_copy(update={"per": "batch", "owner": self.group[0]})
+        if self._batch and budget.per != "run":
+            return budget.model_copy(update={"per": "batch", "owner": self._batch})
         address = Address.of_run(self.run_id)
         owner = f"{address}:{lineage(self.run_id)[0]}" if address.session else str(address)
         return budget.model_copy(update={"per": "run", "owner": owner})

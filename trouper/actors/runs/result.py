@@ -27,7 +27,7 @@ class Result(BaseModel, frozen=True):
 
     def typed(self, output: Output | None) -> "Result":
         """With its output made a value of that type. Raises `InvalidOutput`."""
-        if output is None or output.is_text or self.status != "completed":
+        if output is None or output.is_plain or self.status != "completed":
             return self
         return self.model_copy(update={"output": output.typed(self.output)})
 

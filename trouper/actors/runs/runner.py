@@ -18,7 +18,6 @@ from trouper.errors import Conflict, TrouperError, UsageError, explain
 
 ENDED = "ended"
 _MAX_QUEUED = 256  # Further tasks for a busy session wait in the broker.
-_LONGEST_TROUBLE = 300  # Another worker may wake the run, and this one would never hear.
 _TASK_FIELDS = ", ".join(["id", "reply_to", *(each for each in Task.model_fields if each not in INTERNAL_FIELDS)])
 _TOO_LATE = "The run reached its deadline before it could start."
 
@@ -237,9 +236,9 @@ class Runner(Behavior, Generic[T]):
 
     def trouble(self) -> tuple[str, float] | None:
         parked = self.runs.turn.parked if self.runs.turn else None
-        return (
-            (f"Runs are parked. {parked.reason}", parked.until or parked.since + _LONGEST_TROUBLE) if parked else None
-        )
+        if parked and parked.until and not parked.hold:  # A budget that is spent is working as it should.
+            return f"Runs are parked. {parked.reason}", parked.until
+        return None
 
     def lane(self) -> str:
         task = self.runs.turn.start if self.runs.turn else self.runs.next_due(float("inf"))

@@ -60,6 +60,8 @@ class Brief(Origin, frozen=True):
     """The run that is told the result."""
     group: tuple[Annotated[str, AfterValidator(check_name)], Annotated[int, Field(ge=0, lt=2**32)]] | None = None
     """A group's id, and this task's number in it."""
+    batch: str | None = None
+    """The group that its parent is in."""
     retry_of: str | None = None
     """The run, or the dead letter, of which this is the next attempt."""
 

@@ -12,6 +12,7 @@ from trouper.actors.tools.toolset import turn_away
 from trouper.bus.address import Address
 from trouper.bus.lanes import TASK, WORK, ranked
 from trouper.bus.mail import Letter, Mail
+from trouper.errors import UsageError
 from trouper.values import digest
 
 
@@ -22,6 +23,11 @@ class Supervision(Runner[Turn]):
         super().__init__(address, SupervisorState(), None, None)
         self._names = names
         self._policy = policy
+
+    def _checked(self, task: Task) -> Task:
+        if task.output_schema:
+            raise UsageError("A supervisor's output is its children's, by name. Give `output` to each of them.")
+        return task
 
     def _proceed(self, turn: Turn, now: float) -> Decisions:
         if due := [name for name in self._names if self._is_due(turn, name, now)]:

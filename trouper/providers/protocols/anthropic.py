@@ -160,7 +160,14 @@ class Reader(BaseReader):
                 self.by_key[index].add_arguments(delta["partial_json"])
 
     def usage(self) -> Usage:
-        used = self.used
+        return self._counted(self.used)
+
+    def billed(self, usage: Usage) -> Usage | None:
+        """What the provider does on its own side, such as compacting, is counted apart."""
+        passes = self.used.get("iterations") or ()
+        return sum(map(self._counted, passes), Usage()) if len(passes) > 1 else None
+
+    def _counted(self, used: Json) -> Usage:
         read, written = used.get("cache_read_input_tokens") or 0, used.get("cache_creation_input_tokens") or 0
         return counted(
             input_tokens=(used.get("input_tokens") or 0) + read + written,

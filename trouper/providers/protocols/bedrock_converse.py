@@ -49,7 +49,7 @@ def write(target: Target, request: Request) -> tuple[str, Json]:
     if claude.version(model):
         settings = claude.settle(model, request, turns)
         temperature, effort, own = settings.temperature, settings.effort, given(thinking=settings.thinking)
-        cap = settings.cap if settings.thinking else cap
+        cap = settings.cap  # Bedrock's own default is short.
     _mark_for_cache(model, request, system, tools, turns)
     stop = [each for each in options.stop or () if history.has_text(each)][:4] if _FULL_FEATURED.search(model) else None
     return f"/model/{quote(model, safe='')}/converse{'-stream' * target.stream}", given(

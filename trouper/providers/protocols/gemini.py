@@ -130,7 +130,7 @@ class Reader(BaseReader):
             self.used = used
         if (body.get("promptFeedback") or {}).get("blockReason"):
             self.finish = "SAFETY"
-        for candidate in (body.get("candidates") or ())[:1]:
+        for candidate in [each for each in body.get("candidates") or () if not each.get("index")][:1]:
             for part in (candidate.get("content") or {}).get("parts") or ():
                 self._add(part)
             self.finish = candidate.get("finishReason") or self.finish

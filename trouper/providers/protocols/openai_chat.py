@@ -22,6 +22,7 @@ from trouper.providers.messages import (
     Usage,
     UserMessage,
 )
+from trouper.providers.options import Effort
 from trouper.providers.protocols import attachments, history, openai_common
 from trouper.providers.protocols.reader import BaseReader
 from trouper.providers.protocols.wire import Json, Target, given, no_headers, wants_cache
@@ -30,6 +31,8 @@ _USUAL_ID, _OPENAI_ID = re.compile(r".{1,64}"), re.compile(r".{1,40}")
 _BROKEN = ("error", "abort", "insufficient_system_resource", "network_error")
 _AUDIO = {"audio/wav": "wav", "audio/x-wav": "wav", "audio/mpeg": "mp3"}
 _WORDS = {"reasoning.text": "text", "reasoning.summary": "summary"}
+_REASONS_BY_DEFAULT = re.compile(r"gpt-(5\.[6-9]|[6-9])")
+_GRADED_GLM = re.compile(r"glm-5\.[3-9]")
 _GOOGLE = "generativelanguage.googleapis.com"
 
 headers = no_headers
@@ -46,11 +49,12 @@ def write(target: Target, request: Request) -> tuple[str, Json]:
         body[dialect.cap_field or ("max_completion_tokens" if is_new else "max_tokens")] = options.max_tokens
     if options.stop and not (openai_common.reasons(target) or target.model.startswith("grok")):
         body |= given(stop=[each for each in options.stop if each][:4])  # No more are taken.
-    if effort := openai_common.effort(target, options):
+    if effort := openai_common.effort(target, options) or _effort_for_tools(target, request):
         thinks = effort != "none"
         switch = {"type": "enabled" if thinks else "disabled"}
         forms = {"reasoning": {"effort": effort}, "thinking": switch, "enable_thinking": thinks}
-        body[dialect.effort_field] = forms.get(dialect.effort_field, effort)
+        field = "reasoning_effort" if _GRADED_GLM.match(target.model) else dialect.effort_field
+        body[field] = forms.get(field, effort)
     if request.tools:
         body["tools"] = tools(request)
         if choice := options.tool_choice:
@@ -64,6 +68,11 @@ def write(target: Target, request: Request) -> tuple[str, Json]:
         if dialect.stream_options:
             body["stream_options"] = {"include_usage": True}
     return "/chat/completions", body
+
+
+def _effort_for_tools(target: Target, request: Request) -> Effort | None:
+    """In this protocol OpenAI's newer models take tools only if they do not reason, which by default they do."""
+    return "none" if request.tools and _REASONS_BY_DEFAULT.match(target.model) else None
 
 
 def tools(request: Request) -> list[Json]:
@@ -182,7 +191,10 @@ class Reader(BaseReader):
     def read_event(self, name: str, event: Json) -> None:
         if used := event.get("usage") or ("x_groq" in event and (event["x_groq"] or {}).get("usage")):
             self.used = used
-        if choices := event.get("choices"):
+        choices = event.get("choices")
+        if choices and choices[0].get("index"):  # Several were asked for, by `extra_body`.
+            choices = [each for each in choices if not each.get("index")]
+        if choices:
             choice, self._has_choice = choices[0], True
             self._add(choice.get("delta") or choice.get("message") or {})
             if finish := choice.get("finish_reason"):

@@ -11,6 +11,7 @@ from trouper.providers.protocols.wire import Json, Target
 _REASONS = re.compile(r"o\d(-|$)|gpt-(?!5-chat)[5-9]|codex-")
 _NEVER_REASONS = re.compile(r"(ft:)?(gpt-[34]|gpt-5-chat|chatgpt-)")
 _REASONS_IF_ASKED = re.compile(r"gpt-5\.[1-4](?!.*(codex|pro|chat))")
+_FIXED_TEMPERATURE = re.compile(r"kimi-k(2\.[5-9]|[3-9])")
 _BEFORE_SCHEMAS = re.compile(r"gpt-3|gpt-4(-|$)|gpt-4o-2024-05|chatgpt-|o1-(mini|preview)")
 _LEVELS: dict[str, tuple[Effort, ...]] = {
     r"o\d|codex-|gpt-5(\.1)?-codex": efforts.GRADED,
@@ -21,7 +22,8 @@ _LEVELS: dict[str, tuple[Effort, ...]] = {
     r"gpt-5\.1": ("none", *efforts.GRADED),
     r"gpt-.*-(codex|astra)|gpt-6\.\d-sol": (*efforts.GRADED, "xhigh"),
     r"gpt-\d": ("none", *efforts.GRADED, "xhigh"),
-    r"(.*/)?gpt-oss": efforts.GRADED,
+    r"(.*/)?gpt-oss|(google/)?gemini-[3-9]": efforts.GRADED,
+    r"glm-5\.[3-9]": ("low", "high"),
 }
 
 
@@ -46,7 +48,9 @@ def effort(target: Target, options: Options) -> Effort | None:
 
 
 def temperature(target: Target, options: Options) -> float | None:
-    """OpenAI's models refuse one while they reason."""
+    """OpenAI's models refuse one while they reason, and Kimi's newer ones always."""
+    if _FIXED_TEMPERATURE.match(target.model):
+        return None
     if options.temperature is None or not reasons(target):
         return options.temperature
     level = effort(target, options)

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from trouper.providers.failures import Failed
 from trouper.providers.messages import Attachment, Finish, Message, Request, ToolMessage, Usage, UserMessage
-from trouper.providers.protocols import attachments, history, openai_common
+from trouper.providers.protocols import attachments, history, openai_chat, openai_common
 from trouper.providers.protocols.reader import BaseReader
 from trouper.providers.protocols.wire import Json, Target, given, no_headers
 
@@ -19,7 +19,7 @@ def write(target: Target, request: Request) -> tuple[str, Json]:
     options, choice = request.options, request.options.tool_choice if request.tools else None
     effort = openai_common.effort(target, options)
     thinks = effort not in (None, "none")
-    tools = [{"type": "function", **tool.model_dump(), "strict": False} for tool in request.tools]
+    tools = [{"type": "function", **tool["function"], "strict": False} for tool in openai_chat.tools(request)]
     # Models that do not reason refuse to be asked for their reasoning.
     may_reason = thinks or openai_common.reasons(target) or target.model.startswith("grok")
     return "/responses", given(

@@ -135,7 +135,8 @@ class BaseReader(ABC):
 
     def _call(self, block: Block, is_cut: bool) -> ToolCall:
         # A call that the cap cut short must not run on its defaults, even if the provider has closed its braces.
-        text = "".join(block.pieces).strip() or ("" if is_cut else "{}")
+        text = "".join(block.pieces).strip()
+        text = "{}" if text in ("", "null") and not is_cut else text
         arguments = text if is_cut and block.came_parsed and block is self.blocks[-1] else parse_object(text)
         return ToolCall(id=block.id or f"call_{secrets.token_hex(12)}", name=block.name, arguments=arguments)
 

@@ -46,10 +46,11 @@ def _print(groups: list["GroupInfo"], as_json: bool) -> None:
             g.completed,
             g.failed,
             g.cancelled,
+            output.cost(g.usage.cost),
         )
         for g in groups
     )
-    headings = ("GROUP", "AGENT", "CREATED", "TOTAL", "PENDING", "COMPLETED", "FAILED", "CANCELLED")
+    headings = ("GROUP", "AGENT", "CREATED", "TOTAL", "PENDING", "COMPLETED", "FAILED", "CANCELLED", "COST")
     output.table(headings, rows, if_empty="No groups.")
     if not all(each.is_whole for each in groups):
         output.note("A + marks a group that is still being submitted, or was cut short.")

@@ -31,7 +31,9 @@ def providers(as_json: Json = False) -> None:
     """List the providers, which are ready, and the models of the default and the tiers. Nothing is called."""
     from trouper.providers import catalog, config
     from trouper.providers.readiness import readiness
+    from trouper.runtime.settings import Settings
 
+    Settings.load()  # A misspelt table would otherwise go unremarked.
     chosen = catalog.chosen_models()
     states = sorted(map(readiness, config.load().providers.values()), key=lambda each: not each.ready)
     if as_json:
@@ -49,6 +51,7 @@ def providers(as_json: Json = False) -> None:
 @_plainly
 def login(
     provider: Annotated[str | None, Argument(help="As `trouper providers` lists it.")] = None,
+    stray: Annotated[list[str] | None, Argument(hidden=True)] = None,
     model: Annotated[str | None, Option(help="The model for agents that name none.")] = None,
     base_url: Annotated[str | None, Option(help="The only address that this key is sent to.")] = None,
     oauth: Annotated[bool, Option(help="Use the provider's OAuth flow, if trouper.toml gives it one.")] = True,
@@ -61,6 +64,8 @@ def login(
     from trouper.providers.credentials.oauth import Client
     from trouper.providers.readiness import readiness
 
+    if stray:
+        fail("The key is asked for, or read from standard input. One on the command line stays in your history.")
     if not (provider or sys.stdin.isatty()):
         fail("Name the provider, as in `trouper login openai`.")
     chosen = config.provider_named(provider or prompt(f"Provider ({', '.join(config.load().providers)})", err=True))

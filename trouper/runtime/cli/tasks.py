@@ -59,6 +59,7 @@ async def submit(
     budget: Annotated[
         float | None, Option(metavar="USD", help="The most that the run, or the batch, may cost.")
     ] = None,
+    output_schema: Annotated[str | None, Option(metavar="JSON", help="A JSON Schema for the answer.")] = None,
     wait: Annotated[bool, Option("--wait", help="Print the answer instead of the id.")] = False,
     as_json: Json = False,
 ) -> None:
@@ -67,6 +68,7 @@ async def submit(
 
     options = details(user, label, context, priority)
     options.update(model=model, budgets=None if budget is None else Budget(usd=budget))
+    options.update(output=json_option(output_schema, "--output-schema"))
     options.update(id=id, attachments=attach or (), deadline=deadline, delay=delay, at=at)
     if (text is None) == (file is None) or (file and session):
         fail("Give the input, or else --from FILE, which takes no --session.")

@@ -2,6 +2,8 @@
 
 from collections import Counter
 
+from trouper.actors.budgets.account import asker_of
+from trouper.actors.budgets.budget import scope_of
 from trouper.actors.budgets.facts import Asked as Reserved
 from trouper.actors.custom.behavior import Failed, Handled, Received
 from trouper.actors.kernel import dead
@@ -50,9 +52,9 @@ class Contents:
                 self.last_ending = len(self.seqs) - 1
                 self.keepers.add(Address(*data["caller"]))
             elif type == Reserved.type:
-                self.keepers.add(Address.of_run(data["hold"].rpartition("/")[0]))
-                scope, _, owner = str(committed.address.session).partition(":")
-                self.groups.update([header_topic(owner)] if scope.startswith("batch") else [])
+                self.keepers.add(asker_of(data["hold"]))
+                budget = str(committed.address.session)
+                self.groups.update([header_topic(budget.partition(":")[2])] if scope_of(budget) == "batch" else [])
             elif type == MailRefused.type:
                 self.topics.add(dead.topic(data["dead_letter"]))
 
