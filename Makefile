@@ -4,7 +4,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: demo test check format test-install test-model chaos chaos-short bench bench-backlog
+.PHONY: demo test check format test-install test-model chaos chaos-short bench bench-backlog bench-budgets
 
 demo: $(READY)
 	$(BIN)/trouper demo
@@ -42,6 +42,9 @@ bench: $(READY) .cache/langgraph/.ready .cache/agno/.ready
 
 bench-backlog: $(READY)
 	$(BIN)/python benchmarks/backlog.py $(ARGS)
+
+bench-budgets: $(READY)
+	$(BIN)/python benchmarks/budgets.py
 
 .cache/%/.ready: benchmarks/peers/%.txt
 	scripts/new-venv $(PYTHON) $(@D)

@@ -84,7 +84,7 @@ class ReservationGranted(RunFact, frozen=True):
     type = "reservation.after"
     budget: str
     share: float
-    at: float
+    until: float
 
 
 class ReservationQueued(RunFact, frozen=True):

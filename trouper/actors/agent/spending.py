@@ -86,7 +86,7 @@ def obtain(wish: Wish, now: float) -> Generator[Decision, None, Allowance | None
         pass
     elif id := next((id for id in terms if not held or id not in held.grants), None):
         yield from _ask(wish, id)
-    elif held and (stale := [id for id, grant in held.grants.items() if now > grant.at + _good_for(id, held)]):
+    elif held and (stale := [id for id, grant in held.grants.items() if now > grant.until]):
         yield from _give_back(turn, held, stale, were_stale=True)
     else:
         return _allowance(held) if held else Allowance()
@@ -99,8 +99,9 @@ def _is_outdated(held: Reservation, wish: Wish) -> bool:
     return is_woken or held.plan.model != wish.model.name or (wish.counts_tokens and held.plan.input_tokens is None)
 
 
-def _good_for(budget: str, held: Reservation) -> float:
-    return held.begin_within if is_rate(budget) else PATIENCE
+def _good_for(budget: str, held: Reservation, wish: Wish) -> float:
+    """A script has no queue to wait in, and if it dies nobody may take its run over."""
+    return (2 if wish.script else 30) * (1 << held.lapses) if is_rate(budget) else PATIENCE
 
 
 def _ask(wish: Wish, budget: str) -> Decisions:
@@ -118,7 +119,7 @@ def _ask(wish: Wish, budget: str) -> Decisions:
         least=plus(most if terms.is_rate else least, {}),
         most=plus(most, {}),
         terms=terms,
-        begin_within=held.begin_within,
+        begin_within=_good_for(budget, held, wish),
         script=wish.script,
     )
     yield account.letter(budget, mail.ASK, held.id, asked.model_dump(exclude={"hold"}))
@@ -185,7 +186,7 @@ def on_answer(turn: Turn | None, hold: str, answer: mail.Answer) -> Generator[De
     elif held.awaited != answer.budget:
         pass
     elif answer.says == "granted":
-        yield facts.ReservationGranted(run_id=turn.id, budget=answer.budget, share=answer.share, at=answer.at)
+        yield facts.ReservationGranted(run_id=turn.id, budget=answer.budget, share=answer.share, until=answer.at)
     elif answer.says == "wait":
         yield facts.ReservationQueued(run_id=turn.id, budget=answer.budget)
         yield from _give_back(turn, held, [*filter(is_rate, held.grants)])

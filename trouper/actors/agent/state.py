@@ -52,7 +52,7 @@ class Reservation:
     grants: dict[str, facts.ReservationGranted] = field(default_factory=dict)
     awaited: str | None = None  # The account that has been asked.
     is_queued: bool = False  # It has said to wait.
-    begin_within: float = 2  # Doubled whenever that proves too short, for want of a slot, say.
+    lapses: int = 0  # How often a grant has come too late to use, for want of a slot, say.
 
 
 @dataclass(slots=True)
@@ -220,7 +220,7 @@ def _apply_to_reservation(turn: Turn, fact: Fact) -> None:
             held.is_queued = True
         case facts.ReservationReturned() if held:
             held.grants = {id: grant for id, grant in held.grants.items() if id not in fact.budgets}
-            held.begin_within *= 2 if fact.were_stale else 1
+            held.lapses += fact.were_stale
         case facts.ReservationClosed():
             turn.reservation, turn.retry_at = None, fact.retry_at or 0
             _unpark(turn)

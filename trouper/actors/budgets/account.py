@@ -132,7 +132,7 @@ class Account(Behavior):
         yield facts.Granted(
             hold=asked.hold, amount=amount, at=now, begin_within=asked.begin_within, script=asked.script
         )
-        yield self._answer(asked.hold, asked.priority, says="granted", share=share, at=now)
+        yield self._answer(asked.hold, asked.priority, says="granted", share=share, at=now + asked.begin_within)
 
     def _refuse(self, asked: facts.Asked, metric: str, cap: float) -> Decisions:
         needs, used = (shown(metric, each) for each in (asked.least[metric], self.meter.spent[metric]))

@@ -30,7 +30,7 @@ class Answer(BaseModel, frozen=True):
     share: float = 1
     """How far a grant goes from the least that was asked for towards the most."""
     at: float = 0
-    """When it was granted, or when to ask again."""
+    """Until when a grant is good, or when to ask again."""
     problem: str = ""
     metric: str = ""
 
@@ -47,7 +47,7 @@ class Asked(HoldFact, frozen=True):
     most: Amount
     terms: Terms
     begin_within: float
-    """For how many seconds a rate limit's grant is good."""
+    """For how many seconds the grant is to be good."""
     script: str | None
     """The process, if the run is a script's. Nobody else may be there to carry on with it."""
 
