@@ -11,8 +11,7 @@ from pydantic import BaseModel
 
 import trouper
 from tests.support.waiting import first, logged, until
-from trouper import Actor, ActorContext, ActorError, Agent, UsageError, handler
-from trouper.actors.custom import patch
+from trouper import Actor, ActorContext, ActorError, Agent, UsageError, handler, patch
 from trouper.testing import ScriptedModel
 
 

@@ -224,7 +224,7 @@ def test_replace_derives_a_variant():
     agent = Agent("a", model=ScriptedModel(), instructions="Hi", tools=[one])
     variant = agent.replace(name="b", limits=Limits(steps=2))
     assert (type(variant), variant.name, variant.limits.steps, variant.instructions) == (Agent, "b", 2, "Hi")
-    assert (agent.name, list(variant.functions)) == ("a", ["one"])
+    assert (agent.name, list(variant.kit.functions)) == ("a", ["one"])
 
 
 async def test_wrapping_a_tool_keeps_its_rules_and_what_a_partial_has_bound():

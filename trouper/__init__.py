@@ -7,6 +7,8 @@ if TYPE_CHECKING:
     from trouper.actors.agent.spec import Limits
     from trouper.actors.budgets.budget import Budget, RateLimit
     from trouper.actors.custom.actor import Actor, ActorContext, handler
+    from trouper.actors.hooks.hook import Hook, HookEvent, hook
+    from trouper.actors.hooks.plugin import Plugin
     from trouper.actors.kernel.dead import DeadLetter
     from trouper.actors.runs.result import Result, RunFailed, RunWaiting
     from trouper.actors.subscriptions import subscribe
@@ -55,12 +57,15 @@ __all__ = [
     "DeadLetter",
     "Event",
     "Group",
+    "Hook",
+    "HookEvent",
     "Item",
     "LanguageModel",
     "Limits",
     "Model",
     "ModelError",
     "NotFound",
+    "Plugin",
     "Price",
     "RateLimit",
     "Result",
@@ -82,6 +87,7 @@ __all__ = [
     "Worker",
     "connect",
     "handler",
+    "hook",
     "remote",
     "subscribe",
     "tool",
@@ -91,6 +97,8 @@ __all__ = [
 _HOMES = {
     "actors.agent.spec": ("Limits",),
     "actors.budgets.budget": ("Budget", "RateLimit"),
+    "actors.hooks.hook": ("Hook", "HookEvent", "hook"),
+    "actors.hooks.plugin": ("Plugin",),
     "actors.kernel.dead": ("DeadLetter",),
     "actors.subscriptions": ("subscribe",),
     "actors.supervisor.spec": ("Supervisor",),

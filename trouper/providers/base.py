@@ -44,6 +44,7 @@ class LanguageModel(ABC):
     retries = 0
     options = Options()
     price: Price | None = None
+    context_window: int | None = None
 
     @abstractmethod
     async def attempt(self, request: Request, on_text: OnText = None) -> Reply:

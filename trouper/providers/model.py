@@ -17,7 +17,7 @@ from trouper.providers.endpoint import Endpoint
 from trouper.providers.exchange import exchange
 from trouper.providers.messages import Reply, Request, Usage
 from trouper.providers.options import ModelOptions, Options
-from trouper.providers.prices import Price, listed_cost
+from trouper.providers.prices import Price, listed_cost, listed_window
 from trouper.providers.protocols import wire_of
 from trouper.providers.protocols.wire import Target
 
@@ -32,6 +32,7 @@ class Model(LanguageModel):
         base_url, api_key: by default the provider's own, which are looked up on first use.
         retries: further attempts after a failure that may pass.
         price: by default the one in `trouper.toml`, or else in the price table.
+        context_window: in tokens. By default the one in the price table.
         options: temperature, max_tokens, reasoning_effort, tool_choice, stop, cache, timeout, headers, extra_body.
     """
 
@@ -44,6 +45,7 @@ class Model(LanguageModel):
         stream: bool = True,
         retries: int = 2,
         price: Price | None = None,
+        context_window: int | None = None,
         **options: Unpack[ModelOptions],
     ) -> None:
         environment.keep_secret(api_key)
@@ -57,6 +59,8 @@ class Model(LanguageModel):
         self.retries = retries
         self.options = Options.of(options)
         self.price = price or (Price(**rates) if (rates := catalog.user_price(self.name)) else None)
+        if context_window is not None:
+            self.context_window = context_window
         self._base_url = base_url
         self._api_key = api_key
         self._refused_outputs: LRUCache[bytes, bool] = LRUCache(256)
@@ -85,6 +89,10 @@ class Model(LanguageModel):
     def _target(self) -> Target:
         host = self._endpoint.url.host
         return Target(self._model, self.stream, self._provider.dialect, host, tag=f"{self.name}@{host}")
+
+    @cached_property
+    def context_window(self) -> int | None:  # type: ignore[override]
+        return listed_window(self._provider.priced_as, self._model)
 
     def cost_of(self, usage: Usage) -> float | None:
         return self.price.of(usage) if self.price else listed_cost(self._provider.priced_as, self._model, usage)

@@ -2,9 +2,13 @@
 
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import TYPE_CHECKING
 
 from trouper.errors import UsageError
 from trouper.providers.messages import Usage
+
+if TYPE_CHECKING:
+    from genai_prices.types import ModelInfo
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,7 +33,7 @@ class Price:
 
 
 def listed_cost(provider: str | None, model: str, usage: Usage) -> float | None:
-    if provider is None or not _is_listed(provider, model):
+    if provider is None or not _listed(provider, model):
         return None
     import genai_prices
 
@@ -45,12 +49,16 @@ def listed_cost(provider: str | None, model: str, usage: Usage) -> float | None:
         return None
 
 
+def listed_window(provider: str | None, model: str) -> int | None:
+    listed = _listed(provider, model) if provider else None
+    return listed.context_window if listed else None
+
+
 @lru_cache(maxsize=1024)
-def _is_listed(provider: str, model: str) -> bool:
+def _listed(provider: str, model: str) -> "ModelInfo | None":
     import genai_prices  # Slow to import.
 
     try:
-        genai_prices.calc_price(genai_prices.Usage(), model, provider_id=provider)
+        return genai_prices.calc_price(genai_prices.Usage(), model, provider_id=provider).model
     except LookupError:
-        return False
-    return True
+        return None

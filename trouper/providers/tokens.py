@@ -25,10 +25,10 @@ def in_text(text: str) -> int:
 def in_request(request: Request) -> int:
     schemas = [*request.tools, *filter(None, [request.output])]
     framing = in_text(request.instructions) + (in_text(to_json(schemas).decode()) if schemas else 0)
-    return framing + sum(map(_in_message, request.messages))
+    return framing + sum(map(in_message, request.messages))
 
 
-def _in_message(message: Message) -> int:
+def in_message(message: Message) -> int:
     tokens = _MESSAGE_TOKENS + in_text(message.text)
     if isinstance(message, UserMessage):
         return tokens + sum(map(_in_attachment, message.attachments))

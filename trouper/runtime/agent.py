@@ -17,13 +17,18 @@ class Agent(AgentSpec):
         name: its address. Tasks go to `trouper.task.<name>`.
         model: a `Model`, a name such as "openai:gpt-4o", a tier, or a list to fall back through. By default, the
             configured one, or that of the last login, or of a key that is at hand.
-        instructions: text, or a function of a `Context` that is called before each model call.
+        instructions: text, a Path, a function of a `Context` that is called before each model call, or a list.
         tools: functions, `@tool`s, `Toolset`s and `remote(...)` toolsets.
         input: the type of its input, if that is not text.
         output: the type of its answer, if that is not text.
         context: the type of the `context=` that its runs must carry.
         limits: on steps, time, parallel calls, the size of results, runs at once and outages.
         budgets: `Budget`s and `RateLimit`s, which hold across all workers.
+        state: the type of what its tools keep for each session, as `ctx.state`.
+        history: what the model is shown of a long conversation. By default it is summed up before it overflows.
+        hooks: `@hook`s, permission policies and guardrails.
+        skills: `Skill`s, and folders of them.
+        plugins: `Plugin`s, and the names of installed ones.
     """
 
     async def arun(self, input: object, *, deps: object = None, **options: Unpack[TaskOptions]) -> Result:

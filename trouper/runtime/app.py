@@ -48,7 +48,7 @@ def _is_hostable(thing: object) -> bool:
 def _parts(thing: Hostable) -> list[Hostable]:
     if isinstance(thing, Supervisor):
         return [child for child in thing.children if not isinstance(child, str)]
-    return list(thing.toolsets.values()) if isinstance(thing, AgentSpec) else []
+    return list(thing.kit.toolsets.values()) if isinstance(thing, AgentSpec) else []
 
 
 def _name(thing: Hostable) -> str:

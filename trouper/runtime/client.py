@@ -1,13 +1,11 @@
 """The client: hand work to the fleet, and see what becomes of it."""
 
 import asyncio
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Mapping
 from typing import Any, Unpack
 
-from trouper.actors.agent.calls import Verdict
-from trouper.actors.agent.state import SessionState
+from trouper.actors.agent.transcript import transcript
 from trouper.actors.custom.actor import Actor, letter_for, mail_for, name_of
-from trouper.actors.kernel.behavior import Fact
 from trouper.actors.kernel.dead import DeadLetter
 from trouper.actors.supervisor.spec import Runnable, runnable_name
 from trouper.bus import census
@@ -133,12 +131,8 @@ class Client:
 
     async def history(self, name: str, session: str) -> list[Message]:
         """A session's conversation."""
-        state = SessionState()
         async with patience(self._bus):
-            async for committed in self._bus.journal.read(Address.of(name, session)):
-                for record in committed.entry.records:
-                    state.apply(Fact.of(record))
-        return state.messages
+            return await transcript(self._bus, Address.of(name, session))
 
     def tap(
         self,
@@ -158,25 +152,25 @@ class Client:
         of = tapping.pattern(name, session) if run is None else Address.of_run(run)
         return tapping.tap(self._bus, glob, of, run, since, after, follow)
 
-    async def approvals(self) -> list[Approval]:
-        """The tool calls that wait for a person."""
-        requests: list[Approval] = []
+    async def approvals(self, *, user: str | None = None, labels: Mapping[str, str] | None = None) -> list[Approval]:
+        """The tool calls and questions that wait for a person: those of runs with that `user` and those `labels`."""
         async with patience(self._bus):
-            for run in reversed(await summary.newest(self._bus, Address("*", "*"), ("waiting", "paused"), None)):
-                if run.approvals:
-                    answered = await deciding.unread_answers(self._bus, Address.of_run(run.id))
-                    requests += [each for each in run.approvals.values() if each.id not in answered]
-        return requests
+            return await deciding.waiting(self._bus, user, labels or {})
 
-    async def approve(self, id: str) -> None:
-        """Raises `Conflict` if someone else decided first. With no worker running, the answer is kept."""
-        async with patience(self._bus):
-            await deciding.decide(self._bus, Verdict(request_id=id, approved=True))
+    async def approve(self, id: str, *, arguments: Mapping[str, Any] | None = None, by: str | None = None) -> None:
+        """Let the call be made, with other `arguments` if given. `by` is recorded, and is by default this login.
 
-    async def deny(self, id: str, reason: str | None = None) -> None:
+        Raises `Conflict` if someone else decided first. With no worker running, the answer is kept.
+        """
+        await deciding.decide(self._bus, id, by, approved=True, arguments=arguments)
+
+    async def deny(self, id: str, reason: str | None = None, *, by: str | None = None) -> None:
         """The model is told the reason."""
-        async with patience(self._bus):
-            await deciding.decide(self._bus, Verdict(request_id=id, approved=False, reason=reason))
+        await deciding.decide(self._bus, id, by, approved=False, reason=reason)
+
+    async def answer(self, id: str, text: str, *, by: str | None = None) -> None:
+        """Answer a question. For any other call, the model gets this as its result, and the call is not made."""
+        await deciding.decide(self._bus, id, by, approved=False, answer=text)
 
     async def tell(
         self,

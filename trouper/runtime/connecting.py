@@ -88,6 +88,7 @@ class SyncClient(_Blocking):
     approvals = _waits(Client.approvals)
     approve = _waits(Client.approve)
     deny = _waits(Client.deny)
+    answer = _waits(Client.answer)
     tell = _waits(Client.tell)
     ask = _waits(Client.ask)
     why_unhosted = _waits(Client.why_unhosted)

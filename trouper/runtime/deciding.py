@@ -1,13 +1,25 @@
 """Answering requests for approval. The first answer in the actor's control lane is the one that stands."""
 
+import getpass
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from pydantic import ValidationError
+
 from trouper.actors.agent import facts
-from trouper.actors.agent.calls import DECIDE, Verdict
+from trouper.actors.agent.approvals import DECIDE, Verdict
 from trouper.bus.address import Address, new_id
 from trouper.bus.bus import Bus
 from trouper.bus.lanes import CONTROL
 from trouper.bus.mail import Letter, Mail
-from trouper.errors import Conflict, NotFound, UsageError
+from trouper.errors import Conflict, NotFound, UsageError, explain
+from trouper.runtime import summary
+from trouper.runtime.patience import patience
 from trouper.runtime.run import Run
+from trouper.runtime.summary import Approval
+from trouper.values import storable
 
 
 async def unread_answers(bus: Bus, address: Address) -> dict[str, str]:
@@ -20,7 +32,35 @@ async def unread_answers(bus: Bus, address: Address) -> dict[str, str]:
     return answers
 
 
-async def decide(bus: Bus, verdict: Verdict) -> None:
+async def waiting(bus: Bus, user: str | None, labels: Mapping[str, str]) -> list[Approval]:
+    requests: list[Approval] = []
+    for run in reversed(await summary.newest(bus, Address("*", "*"), ("waiting", "paused"), None)):
+        if run.approvals and user in (None, run.user) and labels.items() <= run.labels.items():
+            answered = await unread_answers(bus, Address.of_run(run.id))
+            requests += [e for e in run.approvals.values() if e.id not in answered and not _has_expired(e.expires)]
+    return requests
+
+
+def _has_expired(expires: float | None) -> bool:
+    return expires is not None and expires <= time.time()
+
+
+async def decide(bus: Bus, id: str, by: str | None, **fields: Any) -> None:
+    try:
+        verdict = Verdict(request_id=id, by=by or _login(), **storable(fields, "The decision"))
+    except ValidationError as error:
+        raise UsageError(f"The decision is not valid. {explain(error)}") from None
+    async with patience(bus):
+        await _decide(bus, verdict)
+
+
+def _login() -> str | None:
+    with suppress(KeyError, OSError):  # A container's user may have no name.
+        return getpass.getuser()
+    return None
+
+
+async def _decide(bus: Bus, verdict: Verdict) -> None:
     id, mail = verdict.request_id, Mail(DECIDE, new_id(), verdict.model_dump())
     try:
         run = Run(bus, id.rpartition("/")[0], "")
@@ -29,11 +69,11 @@ async def decide(bus: Bus, verdict: Verdict) -> None:
     if await _settled_by(bus, run, id) is None:
         await bus.mailboxes.post(Letter(run.address, CONTROL, mail))
     if await _settled_by(bus, run, id) != mail.id:
-        raise Conflict(f"The request {id} has already been settled.")
+        raise Conflict(f"The request {id} has already been settled, or has expired.")
 
 
 async def _settled_by(bus: Bus, run: Run, id: str) -> str | None:
-    """The id of the answer that stands, or "" if the run stopped without one."""
+    """The id of the answer that stands, or "" if the run stopped, or the time ran out, without one."""
     unread = await unread_answers(bus, run.address)  # First: mail leaves only once the journal has it.
     events = iter(await run.events())
     asked = next((each for each in events if each.data.get("request_id") == id), None)
@@ -42,7 +82,7 @@ async def _settled_by(bus: Bus, run: Run, id: str) -> str | None:
     for later in events:
         if later.data.get("id") == asked.data["id"]:
             return str(later.data["decision_id"]) if later.type == facts.ApprovalGiven.type else ""
-    return unread.get(id)
+    return unread.get(id, "" if _has_expired(asked.data.get("expires")) else None)
 
 
 def _unknown(id: str) -> NotFound:

@@ -9,7 +9,7 @@ from contextlib import aclosing, asynccontextmanager, suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from trouper.actors.agent import spending
+from trouper.actors.agent import approvals, spending
 from trouper.actors.agent.session import Session
 from trouper.actors.agent.spec import AgentSpec
 from trouper.actors.agent.state import Phase, Turn
@@ -121,6 +121,9 @@ class _Script:
         self._visit = Visit(host, _InScript(agent, host.id), submission.address, deps, self, is_new=is_new)
 
     async def run(self) -> Result:
+        if await self._submission.overtakes(self._host.bus):  # The owner must hear of it, and this process is not that.
+            self._visit.has_delivered = True
+            await self._submission.post(self._host.bus)
         visiting = self._host.visit(self._visit)
         try:
             await asyncio.shield(visiting)
@@ -168,10 +171,11 @@ class _Script:
     def mail(self, session: Session) -> Mail | None:
         """A new task waits outside until the session is free: queued, it would be repeated if the script failed."""
         state, is_first, self._has_looked = session.state, not self._has_looked, True
-        session.steps.expected = {self._run_id: self._submission.output} if self._submission.output else {}
+        session.scene.expected = {self._run_id: self._submission.output} if self._submission.output else {}
         if is_first and (wake := state.turn and spending.wake(state.turn)):  # The code's cap may be higher by now.
             return wake
         is_settled = self._run_id in state.claims.fingerprints or not state.claims.admits(self._submission.task.user)
+        is_settled |= self._submission.task.if_busy != "queue"
         return self._submission.mail if is_settled or not (state.turn or state.next_due(time.time())) else None
 
     def is_over(self, session: Session) -> bool:
@@ -187,6 +191,8 @@ class _Script:
             advice = f"Then run it again with id={given_id(turn.id)!r}."
             return RunWaiting(f"The run {turn.id} is parked. {turn.parked.reason} {advice}", turn.id)
         if not (turn and turn.calls and turn.questions()) or turn.calls_in(Phase.RUNNING) or turn.calls_in(Phase.DUE):
+            return None
+        if 0 < approvals.next_expiry(turn) <= time.time():
             return None
         asked = turn.questions()[0]
         why = f"whether to repeat {asked.tool}, which a crash left in doubt" if asked.in_doubt else f"on {asked.tool}"
@@ -239,7 +245,7 @@ class _Script:
         bus = self._host.bus
         while await bus.roster.is_hosted(address.name):  # noqa: ASYNC110
             await asyncio.sleep(1)
-        if toolset := self._agent.toolsets.get(address.name):
+        if toolset := self._agent.kit.toolsets.get(address.name):
             errand = _Until(lambda execution: execution.is_answered)
             visiting = self._host.visit(Visit(self._host, toolset, address, self._deps, errand))
             visiting.add_done_callback(self._on_toolset_visit_end)

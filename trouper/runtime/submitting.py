@@ -10,12 +10,12 @@ from pydantic import ValidationError
 
 from trouper.actors.agent.spec import AgentSpec
 from trouper.actors.budgets.budget import Budgets
-from trouper.actors.runs.task import EXPIRE, Attachable, Claims, Task, order
+from trouper.actors.runs.task import EXPIRE, Attachable, Claims, IfBusy, Task, order
 from trouper.actors.supervisor.spec import Runnable, runnable_name
 from trouper.bus.address import Address, new_id
 from trouper.bus.bus import Bus
 from trouper.bus.events import cursor_past
-from trouper.bus.lanes import TASK, TASK_LANES, Priority, ranked
+from trouper.bus.lanes import CONTROL, TASK, TASK_LANES, Priority, ranked
 from trouper.bus.mail import Letter, Mail
 from trouper.errors import Conflict, UsageError
 from trouper.providers.options import ModelOptions
@@ -38,6 +38,7 @@ class Details(TypedDict, total=False):
     model_options: ModelOptions | None
     output: Any
     budgets: Budgets | None
+    skills: list[str]
 
 
 class TimedDetails(Details, total=False):
@@ -51,6 +52,7 @@ class TaskOptions(TimedDetails, total=False):
 
     session: str | None
     id: str | None
+    if_busy: IfBusy
 
 
 def check_options(given: Iterable[str], known: Any, what: str) -> None:
@@ -108,10 +110,16 @@ class Submission(NamedTuple):
     def mail(self) -> Mail:
         return Mail(TASK, self.id, self.task.model_dump(exclude_defaults=True))
 
+    async def overtakes(self, bus: Bus) -> bool:
+        """Whether it is for a run that is at work, and so must not wait for a slot."""
+        return self.task.if_busy != "queue" and (await bus.journal.head(self.address)).entry.owned
+
     async def post(self, bus: Bus) -> bool:
         """False if the broker has lately stored a task with this id."""
         await bus.room.check()
-        letter = Letter(self.address, ranked(TASK, self.task.priority), self.mail)
+        letter = Letter(
+            self.address, CONTROL if await self.overtakes(bus) else ranked(TASK, self.task.priority), self.mail
+        )
         is_stored = await bus.mailboxes.post(letter, digest(self.run_id))
         if is_stored and self.task.deadline:  # It may still be in the queue by then, where its actor cannot see it.
             await bus.mailboxes.post(order(EXPIRE, self.run_id).at(self.task.deadline))

@@ -32,6 +32,12 @@ class Approval:
     tool: str
     arguments: Any
     in_doubt: bool
+    reason: str | None
+    """Why a hook or a policy asks."""
+    user: str | None
+    labels: dict[str, str]
+    asked: float
+    expires: float | None
 
 
 @dataclass(slots=True)
@@ -89,7 +95,7 @@ class RunInfo:
                 self.reason = None
             case facts.ModelReplied.type:
                 self.usage += Usage(**data["usage"])
-            case facts.ModelFailed.type if data.get("usage"):
+            case facts.ModelFailed.type | facts.Summarised.type | facts.SummaryFailed.type if data.get("usage"):
                 self.usage += Usage(**data["usage"])
             case facts.ReservationAsked.type:
                 self.reason = None
@@ -98,7 +104,18 @@ class RunInfo:
             case facts.ReservationGranted.type | facts.ReservationClosed.type:
                 self.budget = self.reason = None
             case facts.ApprovalAsked.type:
-                asked = Approval(data["request_id"], self.id, data["tool"], data["arguments"], data["in_doubt"])
+                asked = Approval(
+                    data["request_id"],
+                    self.id,
+                    data["tool"],
+                    data["arguments"],
+                    data["in_doubt"],
+                    data.get("reason"),
+                    self.user,
+                    self.labels,
+                    event.time,
+                    data.get("expires"),
+                )
                 self.approvals[data["id"]], self.reason = asked, None
             case facts.ToolCalled.type | facts.ToolsRequested.type:
                 self.reason = None

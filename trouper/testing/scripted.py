@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, TypeAlias
 
-from trouper.errors import ModelError
+from trouper.errors import ContextOverflow, ModelError
 from trouper.providers.base import LanguageModel
 from trouper.providers.messages import (
     AssistantMessage,
@@ -43,10 +43,17 @@ class ScriptedModel(LanguageModel):
     """
 
     def __init__(
-        self, *steps: Step, delay: float = 0, retries: int = 0, name: str = "scripted", price: Price | None = None
+        self,
+        *steps: Step,
+        delay: float = 0,
+        retries: int = 0,
+        name: str = "scripted",
+        price: Price | None = None,
+        context_window: int | None = None,
     ) -> None:
         self.name = name
         self.price = price
+        self.context_window = context_window
         self.requests: deque[Request] = deque(maxlen=_REMEMBERED)
         self.retries = retries
         self._steps = steps
@@ -55,6 +62,8 @@ class ScriptedModel(LanguageModel):
     async def attempt(self, request: Request, on_text: Callable[[str], None] | None = None) -> Reply:
         check_history(request.messages)
         self.requests.append(request)
+        if self.context_window and _words_in(request) > self.context_window:
+            raise ContextOverflow("The scripted model answered 400: the prompt is too long.", status=400)
         step = self._step_for(request.messages)
         made = step(request) if callable(step) else step
         line = await made if inspect.isawaitable(made) else made
@@ -84,9 +93,12 @@ def _reply(line: str | ToolCall | Sequence[str | ToolCall], request: Request) ->
     parts = [line] if isinstance(line, str | ToolCall) else line
     text = "".join(part for part in parts if isinstance(part, str))
     calls = [part for part in parts if isinstance(part, ToolCall)]
-    read = sum(len(message.text.split()) for message in request.messages) + len(request.instructions.split())
-    usage = Usage(requests=1, input_tokens=read, output_tokens=len(text.split()) + len(calls))
+    usage = Usage(requests=1, input_tokens=_words_in(request), output_tokens=len(text.split()) + len(calls))
     return Reply(text, calls, usage=usage, finish="tool_calls" if calls else "stop")
+
+
+def _words_in(request: Request) -> int:
+    return sum(len(message.text.split()) for message in request.messages) + len(request.instructions.split())
 
 
 def check_history(messages: Sequence[Message]) -> None:

@@ -4,6 +4,8 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from trouper import patch
+from trouper.actors.kernel.behavior import Fact
 from trouper.actors.runs.facts import RunFact
 from trouper.actors.tools.tool import ToolSpec
 from trouper.errors import ModelError
@@ -14,6 +16,7 @@ class ModelCalled(RunFact, frozen=True):
     type = "llm.call.before"
     model: str
     step: int
+    summarises: bool = False
 
 
 class ModelSaid(RunFact, frozen=True):
@@ -47,6 +50,10 @@ class ModelFailed(RunFact, frozen=True):
     fall_to: int | None = None
     """The place of the model that is asked next, at once."""
     usage: Usage | None = None
+    feedback: str | None = None
+    """What the model is told, if a hook or a strategy has turned its reply down."""
+    window: tuple[str, int] | None = None
+    """The model and the tokens that it is now thought to take, if the step is tried again with less."""
     growth: int = 0
     """By how many tokens the prompt grew after it was reserved for."""
     cut_at: int = 0
@@ -61,6 +68,41 @@ class OutputRejected(RunFact, frozen=True):
 
     type = "llm.output.error"
     error: str
+
+
+class Compacting(RunFact, frozen=True):
+    """The messages before `until` are to go. Unless they are summed up first, they have gone."""
+
+    type = "history.cut"
+    until: int
+    clip: int | None
+    summarises: bool
+
+
+class Summarised(RunFact, frozen=True):
+    type = "history.summary.after"
+    summary: str
+    usage: Usage
+
+
+class SummaryFailed(RunFact, frozen=True):
+    """Nothing is cut."""
+
+    type = "history.summary.error"
+    error: str
+    usage: Usage | None = None
+
+
+class PagesChanged(Fact, frozen=True):
+    type = "session.changed"
+    patch: list[patch.Change]
+
+
+class Steered(RunFact, frozen=True):
+    """The input of the queued run `by` joins this one's conversation, and that run will end as this one does."""
+
+    type = "agent.step.steered"
+    by: str
 
 
 class Plan(BaseModel, frozen=True):
@@ -128,6 +170,18 @@ class ToolCalled(CallFact, frozen=True):
     toolset: str | None
 
 
+class ToolScreened(CallFact, frozen=True):
+    type = "tool.call.screened"
+    arguments: dict[str, Any] | None
+    """If hooks have changed them."""
+    ask: str | None
+    """Why a person must approve."""
+
+
+class ToolRetried(CallFact, frozen=True):
+    type = "tool.call.retrying"
+
+
 class ToolReturned(CallFact, frozen=True):
     type = "tool.call.after"
     result: Any
@@ -159,6 +213,8 @@ class ApprovalAsked(CallFact, frozen=True):
     request_id: str
     arguments: dict[str, Any] | str
     in_doubt: bool
+    reason: str | None = None
+    expires: float | None = None
 
 
 class ApprovalGiven(CallFact, frozen=True):
@@ -167,3 +223,11 @@ class ApprovalGiven(CallFact, frozen=True):
     approved: bool
     reason: str | None
     decision_id: str
+    by: str | None = None
+    arguments: dict[str, Any] | None = None
+    answer: str | None = None
+
+
+class ApprovalExpired(CallFact, frozen=True):
+    type = "approval.error"
+    request_id: str

@@ -1,26 +1,37 @@
 """The agent's one loop: each run of a session alternates model and tools."""
 
-from collections.abc import Iterable
+import time
+from collections.abc import Awaitable, Iterable
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from trouper.actors.agent import spending
-from trouper.actors.agent.calls import DECIDE, Calls, Verdict
-from trouper.actors.agent.state import MODEL, Phase, SessionState, Turn
+from pydantic import ValidationError
+
+from trouper.actors.agent import admission, approvals, spending
+from trouper.actors.agent.approvals import DECIDE, Verdict
+from trouper.actors.agent.calls import Calls
+from trouper.actors.agent.consulting import VETO, Consulting
+from trouper.actors.agent.scene import Scene
+from trouper.actors.agent.state import HOOKS, MODEL, Phase, SessionState, Turn
 from trouper.actors.agent.steps import Steps, parked
 from trouper.actors.budgets.facts import ANSWER, Answer
 from trouper.actors.kernel.behavior import Decisions, Fact
 from trouper.actors.kernel.quarantine import POISON
 from trouper.actors.runs.result import FinalStatus
-from trouper.actors.runs.runner import Runner
-from trouper.actors.runs.task import RESUME, Task
+from trouper.actors.runs.runner import Runner, task_in
+from trouper.actors.runs.task import RESUME, Origin, Task
 from trouper.actors.tools import toolset
 from trouper.actors.tools.executor import STOP_WAIT
 from trouper.bus.address import Address
+from trouper.bus.journal import Record
+from trouper.bus.lanes import TASK
 from trouper.bus.mail import Mail
-from trouper.errors import InvalidOutput
+from trouper.errors import UsageError
 
 if TYPE_CHECKING:
     from trouper.actors.agent.spec import AgentSpec, Limits
+
+_CULPRITS = {MODEL: "a model call, its hooks or the instructions", HOOKS: "a hook"}
 
 
 class Session(Runner[Turn]):
@@ -31,11 +42,46 @@ class Session(Runner[Turn]):
     ) -> None:
         self.state = SessionState(limits.result_chars)
         super().__init__(address, self.state, limits.seconds, limits.concurrency)
+        self.scene = Scene(agent, limits, self.state, address, deps, script, self._end)
         self._agent = agent
-        self._limits = limits
-        self._calls = Calls(agent, self.state, address, deps)
-        self.steps = Steps(agent, limits, self.state, self._calls, deps, self._end, script)
+        self._calls = Calls(self.scene)
+        self._steps = Steps(self.scene)
+        self._consulting = Consulting(self.scene)
         self._fitting: Turn | None = None
+
+    def screen(self, mail: Mail) -> Awaitable[Decisions] | None:
+        if not self._agent.kit.hooks:
+            return None
+        with suppress(UsageError, ValidationError):  # `receive` refuses it.
+            if mail.kind == toolset.ANSWER and self.state.turn:
+                return self._calls.review_answer(self.state.turn, toolset.Answer.model_validate(mail.body))
+            if mail.kind == TASK and self.scene.hooks(admission.POINT):
+                task, run_id = task_in(mail), self._address.run_id(mail.id)
+                is_repeat = self.state.claims.fingerprints.get(run_id) == task.fingerprint
+                return None if is_repeat else self._admit(mail, run_id, task)
+        return None
+
+    async def _admit(self, mail: Mail, run_id: str, task: Task) -> Decisions:
+        return self._on_admission(mail, run_id, await admission.admit(self.scene, run_id, task))
+
+    def _on_admission(self, mail: Mail, run_id: str, admitted: admission.Admission) -> Decisions:
+        claims, ruling = self.state.claims, admitted.ruling
+        is_new = run_id not in claims.fingerprints
+        yield from self._on_task(mail, time.time(), admitted.task, is_over=ruling.action is not None)
+        if not (is_new and run_id in self.state.reply_to):  # It was refused, and may be another user's.
+            return
+        if refusal := (yield from admitted.report()):
+            yield from self._end(run_id, "failed", error=refusal, cause=VETO)
+        elif ruling.action == "answer":
+            yield from self._end(run_id, "completed", output=ruling.value)
+
+    def on_commit(self, when: str, records: list[Record]) -> Awaitable[object] | None:
+        if not (self._agent.kit.hooks and self.scene.hooks(point := f"checkpoint.{when}")):
+            return None
+        if not (run_id := next((each.run_id for each in reversed(records) if each.run_id), None)):
+            return None
+        origin = self.state.turn.start if self.state.turn and self.state.turn.id == run_id else Origin()
+        return self.scene.errand(run_id, origin).consult(point, [each._asdict() for each in records])
 
     def _checked(self, task: Task) -> Task:
         return self._agent.checked(task)
@@ -43,12 +89,12 @@ class Session(Runner[Turn]):
     def _on_mail(self, mail: Mail, now: float) -> Decisions:
         turn = self.state.turn
         if mail.kind == ANSWER:
-            yield from self.steps.on_answer(turn, mail.id, Answer.model_validate(mail.body), now)
+            yield from self._steps.on_answer(turn, mail.id, Answer.model_validate(mail.body), now)
         elif mail.kind not in (DECIDE, toolset.ANSWER, toolset.PROGRESS):
             problem = f"{self._agent.name!r} is an agent, which takes only tasks."
             yield from toolset.turn_away(self._address, mail, problem)
         elif turn and mail.kind == DECIDE:
-            yield from self._calls.on_verdict(turn, Verdict.model_validate(mail.body), mail.id)
+            yield from approvals.on_verdict(turn, Verdict.model_validate(mail.body), mail.id)
         elif turn and mail.kind == toolset.PROGRESS:
             yield from self._calls.on_progress(turn, mail.id, mail.body)
         elif turn:
@@ -67,41 +113,45 @@ class Session(Runner[Turn]):
             yield from self._stop(turn, "failed", f"remote() needs a toolset. {answer.outcome.error}", now)
 
     def advance(self, now: float) -> Decisions:
-        turn = self.state.turn
-        if turn and turn.final and not (turn.calls or turn.stopping):
-            return self._end_with(turn, turn.final.result)
-        if turn and turn.reservation and not turn.asking and turn.id in self.state.paused:
+        if (turn := self.state.turn) is None:
+            return super().advance(now)
+        if turn.ending:  # Only a crash leaves it so, with no hooks in flight.
+            return iter(()) if turn.consulting else self._end(turn.id, **turn.ending)
+        if turn.final and not (turn.calls or turn.stopping or turn.consulting):
+            return self.scene.complete(turn, turn.final.result, "A final tool")
+        if turn.reservation and not turn.asking and turn.id in self.state.paused:
             return spending.release(turn)
-        if turn and not turn.stopping and (culprit := _culprit(turn)) is not None:
-            what = f"the tool {culprit}" if culprit else "a model call or the instructions"
+        if turn.calls and 0 < approvals.next_expiry(turn) <= now:
+            return approvals.expire(turn, now)
+        if not turn.stopping and (culprit := _culprit(turn)) is not None:
+            what = _CULPRITS.get(culprit, f"the tool {culprit}")
             reason = f"The run's process died {POISON} times in a row during {what}, so the run is given up."
             return self._stop(turn, "failed", reason, now, POISON)
         return super().advance(now)
 
-    def _end_with(self, turn: Turn, result: object) -> Decisions:
-        try:
-            if not (output := self.steps.output(turn)).is_plain:
-                output.typed(result)
-        except InvalidOutput as error:
-            return self._end(turn.id, "failed", error=f"A final tool has ended the run. {error}", cause=error.kind)
-        return self._end(turn.id, "completed", output=result)
-
     def _proceed(self, turn: Turn, now: float) -> Decisions:
+        is_hooked = bool(self._agent.kit.hooks)
         if misfit := self._misfit(turn):
             yield parked(turn, misfit, turn.parked.since if turn.parked else now, now)
+        elif turn.consulting:
+            return
         elif turn.calls:
-            yield from self._calls.start_due(turn)
+            yield from self._calls.start_due(turn, now)
         elif turn.asking or now < turn.retry_at:
             return
-        elif not all(map(turn.listed.get, self._agent.remotes)):
+        elif not all(map(turn.listed.get, self._agent.kit.remotes)):
             yield from self._calls.ask_for_lists(turn)
-        elif turn.steps >= (steps := self._limits.steps):
+        elif is_hooked and (yield from self._consulting.around_step(turn, before=False)):
+            return
+        elif turn.steps >= (steps := self.scene.limits.steps):
             problem = f"The run reached its limit of {steps} steps. Raise Limits(steps=...)."
             yield from self._end(turn.id, "failed", error=problem)
         elif clash := self._calls.name_clash():
             yield from self._end(turn.id, "failed", error=clash)
-        else:
-            yield from self.steps.start(turn, now)
+        elif self.state.queue and (yield from self._steps.steer(turn)):
+            return
+        elif not (is_hooked and (yield from self._consulting.around_step(turn, before=True))):
+            yield from self._steps.start(turn, now)
 
     def _misfit(self, turn: Turn) -> str | None:
         """Other code may have accepted the run."""
@@ -110,25 +160,37 @@ class Session(Runner[Turn]):
         return misfit
 
     def _end(self, run_id: str, status: FinalStatus, **details: Any) -> Decisions:
-        if (turn := self.state.turn) and turn.id == run_id and turn.reservation:
+        turn = self.state.turn if self.state.turn and self.state.turn.id == run_id else None
+        if turn and turn.reservation:
             yield from spending.release(turn)
+        if (
+            turn
+            and self._agent.kit.hooks
+            and (yield from self._consulting.before_ending(turn, {"status": status, **details}))
+        ):
+            return
         yield from super()._end(run_id, status, **details)
+        shared = {name: value for name, value in details.items() if name not in ("attempts", "traceback")}
+        for steering in turn.steered_by if turn else ():
+            if steering in self.state.queue:
+                yield from super()._end(steering, status, **shared)
 
     def _is_busy(self, turn: Turn) -> bool:
-        return turn.asking or bool(turn.calls_in(Phase.RUNNING))
+        return turn.asking or bool(turn.consulting or turn.calls_in(Phase.RUNNING))
 
     def _is_idle(self, turn: Turn) -> bool:
         return turn.only_asks() or bool(turn.reservation and turn.reservation.is_queued and not turn.parked)
 
     def _interrupt(self, turn: Turn) -> Decisions:
-        yield from self.steps.interrupt(turn)
+        yield from self._consulting.interrupt(turn)
+        yield from self._steps.interrupt(turn)
         yield from self._calls.interrupt(turn)
 
     def _give_up(self, turn: Turn) -> Decisions:
         return self._calls.give_up(turn)
 
     def _next_try(self, turn: Turn, now: float) -> float:
-        return turn.retry_at
+        return approvals.next_expiry(turn) if turn.calls else turn.retry_at
 
     def risk(self) -> int | None:
         turn = self.state.turn
@@ -136,15 +198,16 @@ class Session(Runner[Turn]):
             return None
         if not turn.crashes:
             return 0
-        return self._calls.risk(turn) if turn.calls else turn.crashes.get(MODEL, 0)
+        return turn.crashes.get(HOOKS) or (self._calls.risk(turn) if turn.calls else turn.crashes.get(MODEL, 0))
 
     def recover(self) -> Decisions:
         if turn := self.state.turn:
-            yield from self.steps.recover(turn)
+            yield from self._consulting.recover(turn)
+            yield from self._steps.recover(turn)
             yield from self._calls.recover(turn)
 
     def progress(self) -> Iterable[Fact]:
-        return self.steps.progress()
+        return self._steps.progress()
 
 
 def _culprit(turn: Turn) -> str | None:

@@ -1,32 +1,38 @@
 """What an agent is: its model, instructions, tools and limits."""
 
 import inspect
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, ClassVar, Self, TypeAlias
+from os import PathLike
+from typing import Any, ClassVar, Self
 
 from cachetools import LRUCache
 from pydantic import PydanticUserError, ValidationError
 
+from trouper.actors.agent.instructions import Instructions, Maker, joined, parts_of
+from trouper.actors.agent.kit import Kit
 from trouper.actors.agent.session import Session
 from trouper.actors.agent.state import RESULT_CHARS
 from trouper.actors.budgets import budget
+from trouper.actors.history.strategies import DEFAULT
+from trouper.actors.history.strategy import Strategy
+from trouper.actors.hooks.plugin import HookSource, Plugin, ToolSource, flattened
+from trouper.actors.plugins.loading import plugin_of
+from trouper.actors.plugins.skills import Skill, Skills, skills_plugin
 from trouper.actors.runs.task import Brief, Task
-from trouper.actors.tools.context import Context
-from trouper.actors.tools.tool import ToolSpec, by_name, listed
-from trouper.actors.tools.toolset import Remote, Toolset
+from trouper.actors.tools.context import Types
+from trouper.actors.tools.tool import listed
 from trouper.bus.address import Address, check_name
 from trouper.errors import UsageError, explain
-from trouper.providers import catalog
+from trouper.providers import catalog, tokens
 from trouper.providers.base import LanguageModel
+from trouper.providers.messages import Request
 from trouper.providers.output import REPAIRS, Output
 from trouper.providers.routing import ModelChoice, model_of
-from trouper.values import accepts, adapter, plain, typed
+from trouper.values import adapter, plain, typed
 
-Instructions: TypeAlias = str | Callable[[Context], str | Awaitable[str]]
 _MOST_SECONDS = 10**9  # About thirty years. The broker's timers overflow not far beyond.
-ToolSource: TypeAlias = Callable[..., Any] | Toolset | Remote
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -43,8 +49,11 @@ class Limits:
     result_chars: int = RESULT_CHARS
     """How much of a tool's result the model sees. The journal keeps all of it."""
 
+    approval: float | None = None
+    """For how many seconds a call waits for a person. After that it counts as denied."""
+
     repairs: int = REPAIRS
-    """How often the model may correct an answer that does not fit the output type."""
+    """How often the model may correct an answer that does not fit the output type, or that a hook turns down."""
 
     concurrency: int | None = None
     """Runs at work at once, across all workers. One that is paused, parked or waits for a person does not count."""
@@ -60,10 +69,12 @@ class Limits:
                 raise UsageError(f"Limits({name}=...) must be a whole number above zero, not {value!r}.")
         if not (isinstance(self.repairs, int) and self.repairs >= 0):
             raise UsageError(f"Limits(repairs=...) must be a whole number from 0 up, not {self.repairs!r}.")
-        if self.seconds is not None and not (
-            isinstance(self.seconds, int | float) and 0 < self.seconds <= _MOST_SECONDS
-        ):
-            raise UsageError(f"Limits(seconds=...) must be None, or above zero and at most {_MOST_SECONDS:,}.")
+        for name in ("seconds", "approval"):
+            span = getattr(self, name)
+            if span is not None and not (isinstance(span, int | float) and 0 < span <= _MOST_SECONDS):
+                raise UsageError(
+                    f"Limits({name}=...) must be None, or seconds above zero and at most {_MOST_SECONDS:,}."
+                )
 
 
 class AgentSpec:
@@ -81,40 +92,49 @@ class AgentSpec:
         context: Any = Any,
         limits: Limits = Limits(),
         budgets: budget.Budgets = (),
+        state: Any = None,
+        history: Strategy = DEFAULT,
+        hooks: HookSource = (),
+        skills: Skills = (),
+        plugins: Iterable[Plugin | str] = (),
     ) -> None:
         self.name = check_name(name, "agent name")
         owner = f"The agent {name!r}"
         self._named_model = None if model is None else model_of(model)
         self._other_models: LRUCache[str, LanguageModel] = LRUCache(64)
         self.instructions = instructions
-        self.tools = listed(tools, owner)
+        own = Plugin(name, tools=listed(tools, owner), hooks=flattened(hooks, owner))
+        self.tools = own.tools
         self.input = input
         self.output = output
         self.answers = Output.of(output)
         self.context = context
         self.limits = limits
         self.budgets = budget.listed(budgets, "agent")
-        if not (isinstance(instructions, str) or accepts(instructions, 1)):
-            raise UsageError(f"The instructions of {name!r} must be text, or a function that takes a Context.")
+        self.state = state
+        self.history = history
+        self.hooks = own.hooks
+        self.plugins = listed(plugins, owner)
+        self.skills = skills if isinstance(skills, str | PathLike | Skill) else tuple(skills)
+        if not isinstance(history, Strategy):
+            raise UsageError(f"The history of {name!r} must be a strategy, such as trouper.history.Window(20).")
+        self.types = Types(context, state or history.state)
+        extras = [*map(plugin_of, self.plugins), *skills_plugin(self.skills), Plugin("history", tools=history.tools)]
         if not isinstance(limits, Limits):
             raise UsageError(f"The limits of {name!r} must be a Limits, such as Limits(steps=200).")
         try:
             adapter(input), adapter(context)
         except (PydanticUserError, TypeError):
             raise UsageError(f"`input` and `context` of {name!r} must be types that pydantic knows.") from None
+        _check_state(self.types.state, name)
 
-        self.functions = by_name((each for each in self.tools if not isinstance(each, Toolset | Remote)), owner)
-        self.toolsets = {each.name: each for each in self.tools if isinstance(each, Toolset)}
-        for toolset in self.toolsets.values():
-            toolset.context_types[name] = context
-        self.remotes = [each.name for each in self.tools if isinstance(each, Remote)]
-        by_name([*self.functions.values(), *(t for s in self.toolsets.values() for t in s.tools.values())], owner)
-        if name in (*self.toolsets, *self.remotes):
-            raise UsageError(f"{owner} has a toolset of the same name. Names are addresses: rename one.")
-        self.known_tools: dict[str, tuple[ToolSpec, str | None]] = {
-            **{each.name: (each.spec, None) for each in self.functions.values()},
-            **{t.name: (t.spec, s.name) for s in self.toolsets.values() for t in s.tools.values()},
-        }
+        self.kit = Kit(name, [own, *extras])
+        for toolset in self.kit.toolsets.values():
+            toolset.types[name] = self.types
+        parts = [*parts_of(instructions, name), *(_instructions_of(each) for each in extras)]
+        self.fixed_instructions = joined(each for each in parts if isinstance(each, str))
+        self.makers = [] if all(isinstance(each, str) for each in parts) else parts
+        """All the parts of the instructions, if some must be made for each call."""
 
     def __repr__(self) -> str:
         return f"Agent({self.name!r}, model={self._named_model and self._named_model.name!r})"
@@ -132,6 +152,13 @@ class AgentSpec:
             provider, colon, _ = (each.model or "").partition(":")
             if colon and provider.isidentifier() and not any(each.covers(member.name) for member in model.members):
                 catalog.find(str(each.model))
+
+    @cached_property
+    def framing_tokens(self) -> int:
+        """Of a prompt with no messages."""
+        return tokens.in_request(
+            Request([], [spec for spec, _ in self.kit.known_tools.values()], self.fixed_instructions)
+        )
 
     def model_for(self, task: Brief) -> LanguageModel:
         """Raises `UsageError`."""
@@ -158,6 +185,10 @@ class AgentSpec:
     def checked(self, task: Task) -> Task:
         """The task, with its input and context as their declared types make them."""
         self.output_for(task)
+        if task.skills and not self.skills:
+            raise UsageError(f"{self.name!r} has no skills, so {task.skills[0]!r} cannot be invoked.")
+        for plugin in self.kit.plugins:
+            plugin.check(task)
         if self.context is not Any:
             task = task.model_copy(update={"context": self._check("context", self.context, task.context)})
         if self.input is not str:
@@ -192,3 +223,17 @@ class AgentSpec:
         except Exception as error:  # noqa: BLE001 - Validators are the user's code.
             expected = getattr(annotation, "__name__", annotation)
             raise UsageError(f"The {what} for {self.name!r} must be a valid {expected}. {explain(error)}") from None
+
+
+def _instructions_of(plugin: Plugin) -> str | Maker:
+    return plugin.instructions if type(plugin).instruct is Plugin.instruct else plugin.instruct
+
+
+def _check_state(kind: Any, agent: str) -> None:
+    try:
+        if kind is not None:
+            typed(kind, {})
+    except (PydanticUserError, TypeError, ValidationError) as error:
+        raise UsageError(
+            f"The state of {agent!r} must be a model whose fields all have defaults. {explain(error)}"
+        ) from None

@@ -1,24 +1,34 @@
 """A session's state, folded from its facts. It needs none of the agent's code, so any reader can build it."""
 
-from dataclasses import dataclass, field
+from copy import deepcopy
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import Any
 
 from pydantic_core import to_json
 
+from trouper import patch
 from trouper.actors.agent import facts
+from trouper.actors.agent.conversation import Conversation, clipped
+from trouper.actors.hooks.facts import HooksCalled, HooksLost, HooksReturned
 from trouper.actors.kernel.behavior import Fact
 from trouper.actors.runs import state
 from trouper.actors.runs.facts import Ended, RunStarted
+from trouper.actors.tools.notebook import FOR_THE_RUN, Page
 from trouper.actors.tools.tool import ToolSpec
 from trouper.bus.address import Address
-from trouper.providers.messages import AssistantMessage, Message, ToolCall, ToolMessage, UserMessage
+from trouper.providers.messages import AssistantMessage, Message, ToolCall, ToolMessage, Usage, UserMessage
 from trouper.providers.output import feedback
 from trouper.values import digest
 
 RESULT_CHARS = 50_000
 OUTGROWN = "outgrown"  # The cause of a failure that only calls for a larger reservation.
-MODEL = ""  # Its name among those of the tools.
+REJECTED = "rejected"  # That of one whose reply a hook or a strategy has turned down.
+MODEL, HOOKS = "", "()"  # Their names among those of the tools.
+IN_DOUBT = "while this call ran, so its outcome is unknown: it may or may not have taken effect."
+UNKNOWN = f"The worker was lost {IN_DOUBT}"
+SKILLS = f"{FOR_THE_RUN}skills"  # The page of those that the caller has invoked.
+_RESULTS_IN_A_BATCH = 4  # Together, the results of one reply get the room of so many.
 
 
 class Phase(Enum):
@@ -39,6 +49,19 @@ class OpenCall:
     question: facts.ApprovalAsked | None = None
     answer: ToolMessage | None = None
     is_unfinished: bool = False
+    is_screened: bool = False
+    ask: str | None = None
+    changed: dict[str, Any] | None = None  # Its arguments, by a hook or a person.
+    is_edited: bool = False
+
+    @property
+    def arguments(self) -> dict[str, Any] | str:
+        return self.call.arguments if self.changed is None else self.changed
+
+    def failed(self, turn: "Turn", error: str, unfinished: bool = False) -> facts.ToolFailed:
+        return facts.ToolFailed(
+            run_id=turn.id, id=self.call.id, tool=self.call.name, error=error, unfinished=unfinished
+        )
 
     def executor(self, toolset: str) -> Address:
         """Where the current attempt runs. Sending it there twice starts it once."""
@@ -74,6 +97,22 @@ class Turn(state.Turn):
     last_calls: dict[str, OpenCall] = field(default_factory=dict)
     listed: dict[str, bool] = field(default_factory=dict)  # Remote toolsets asked, and whether each has answered.
     final: facts.ToolReturned | None = None
+    steered_by: list[str] = field(default_factory=list)
+    consulting: str | None = None  # The point whose hooks are in flight.
+    consultations: int = 0
+    consulted: dict[str, int] = field(default_factory=dict)  # The last step at which each point's hooks were.
+    ending: dict[str, Any] | None = None  # How it would end, while hooks are asked about that.
+    has_ended: bool = False  # They have been.
+    compacting: facts.Compacting | None = None  # While its summary is awaited.
+    is_cut: bool = False  # For this step.
+    overflows: int = 0
+    can_summarise: bool = True
+
+    def end_round(self) -> None:
+        """The model has answered."""
+        self.asking, self.failures, self.parked, self.retry_at = False, 0, None, 0
+        self.round, self.fall_to, self.cut_at = [], 0, 0
+        self.crashes.pop(MODEL, None)
 
     def lister(self, toolset: str) -> Address:
         return Address.solo(toolset, f"list-{digest(self.id)}")
@@ -94,28 +133,46 @@ class Turn(state.Turn):
 
 
 class SessionState(state.RunsState[Turn]):
-    def __init__(self, result_chars: int = RESULT_CHARS) -> None:
+    """Without `result_chars` nothing is ever cut, and its messages are the transcript."""
+
+    def __init__(self, result_chars: int | None = RESULT_CHARS) -> None:
         super().__init__()
         self._result_chars = result_chars
-        self.messages: list[Message] = []
+        self.conversation = Conversation(keeps_all=result_chars is None)
+        self.pages: dict[str, Page] = {}
         self.growth: int | None = None  # What a prompt was last seen to gain between its reservation and its call.
+        self.windows: dict[str, int] = {}  # As overflows have shown them, by model.
         self.remote_tools: dict[str, dict[str, ToolSpec]] = {}
+
+    @property
+    def messages(self) -> list[Message]:
+        return self.conversation.messages
+
+    def apply(self, fact: Fact) -> None:
+        if fact.type == facts.PagesChanged.type and isinstance(fact, facts.PagesChanged):
+            patch.apply(self.pages, deepcopy(fact.patch))
+        else:
+            super().apply(fact)
 
     def _say(self, turn: Turn, *messages: Message) -> None:
         turn.said += messages
-        self.messages += messages
+        self.messages.extend(messages)
 
     def _open(self, start: RunStarted, earlier: Turn | None) -> Turn:
-        turn = Turn(start)
-        self._say(turn, UserMessage(as_text(start.input), start.attachments))
+        turn = Turn(start, said=[task := UserMessage(as_text(start.input), start.attachments)])
+        if earlier:
+            moved = set(map(id, earlier.said))
+            self.conversation.keep([each for each in self.messages if id(each) not in moved])
+        elif self.pages:
+            self.pages = {name: page for name, page in self.pages.items() if not name.startswith(FOR_THE_RUN)}
+        self.pages |= {SKILLS: dict.fromkeys(start.skills, True)} if start.skills else {}
+        self.conversation.begin(task)
         if earlier:
             self._carry_on(turn, earlier)
         return turn
 
     def _carry_on(self, turn: Turn, earlier: Turn) -> None:
         """The earlier attempt's calls and their results move to the end of the history, so none is made again."""
-        moved = set(map(id, earlier.said))
-        self.messages = [each for each in self.messages if id(each) not in moved]
         done = [each for each in earlier.said if isinstance(each, ToolMessage) or getattr(each, "tool_calls", None)]
         unfinished = [each for each in earlier.last_calls.values() if each.is_unfinished]
         is_same = earlier.start.input == turn.start.input
@@ -129,7 +186,9 @@ class SessionState(state.RunsState[Turn]):
     def _close(self, turn: Turn, ended: Ended) -> None:
         last = self.messages[-1]
         if ended.status == "failed" and isinstance(last, UserMessage):
-            self.messages.pop()  # It may be what the provider refused, and would then fail every later turn.
+            self.conversation.keep(
+                self.messages[:-1]
+            )  # It may be what the provider refused, and would then fail every later turn.
         elif ended.status == "cancelled" and not isinstance(last, AssistantMessage):
             # Or the model would carry the request out in the next turn.
             self._say(turn, AssistantMessage("[This request was cancelled.]", interrupted=True))
@@ -139,20 +198,24 @@ class SessionState(state.RunsState[Turn]):
             case facts.ModelCalled():
                 turn.asking, turn.retry_at, turn.asked = True, 0, turn.asked + 1
             case facts.ModelReplied():
-                turn.asking, turn.failures, turn.parked = False, 0, None
-                turn.round, turn.fall_to, turn.cut_at = [], 0, 0
-                turn.crashes.pop(MODEL, None)
-                turn.steps += 1
+                turn.end_round()
+                turn.steps, turn.is_cut, turn.overflows = turn.steps + 1, False, 0
                 turn.usage += fact.usage
                 turn.calls = {call.id: OpenCall(call) for call in fact.tool_calls}
+                turn.repairs = 0 if fact.tool_calls else turn.repairs
                 if fact.text or fact.tool_calls:  # Providers refuse an empty message.
                     self._say(turn, AssistantMessage(fact.text, fact.tool_calls, fact.thinking, fact.echo))
+                if fact.usage.input_tokens:
+                    self.conversation.measured = (
+                        len(self.messages),
+                        fact.usage.total_tokens - fact.usage.reasoning_tokens,
+                    )
             case facts.CallFact():
                 self._apply_to_call(turn, turn.calls[fact.id], fact)
             case facts.ModelFailed():
                 self._apply_failure(turn, fact)
             case facts.OutputRejected():
-                turn.repairs += 1
+                turn.repairs, turn.final = turn.repairs + 1, None
                 self._say(turn, feedback(fact.error))
             case facts.ToolsRequested():
                 turn.listed[fact.toolset] = False
@@ -160,7 +223,13 @@ class SessionState(state.RunsState[Turn]):
                 turn.listed[fact.toolset] = True
                 if fact.tools is not None:
                     self.remote_tools[fact.toolset] = {spec.name: spec for spec in fact.tools}
+            case facts.Steered():
+                task = self.queue[fact.by]
+                turn.steered_by.append(fact.by)
+                self._say(turn, UserMessage(as_text(task.input), task.attachments))
             case _:
+                self._apply_to_history(turn, fact)
+                _apply_to_hooks(turn, fact)
                 _apply_to_reservation(turn, fact)
 
     def _apply_failure(self, turn: Turn, fact: facts.ModelFailed) -> None:
@@ -171,8 +240,14 @@ class SessionState(state.RunsState[Turn]):
             turn.usage += fact.usage
         if fact.kept:
             self._say(turn, AssistantMessage(fact.kept, interrupted=True))
-        if fact.fall_to is not None:
-            turn.round += [] if fact.cause == OUTGROWN else [fact]
+        if fact.feedback:
+            self._say(turn, feedback(fact.feedback))
+        turn.repairs += fact.cause == REJECTED
+        if fact.window:
+            self.windows |= dict([fact.window])
+            turn.overflows, turn.is_cut, turn.round, turn.fall_to = turn.overflows + 1, False, [], 0
+        elif fact.fall_to is not None:
+            turn.round += [] if fact.cause in (OUTGROWN, REJECTED) else [fact]
             turn.fall_to = fact.fall_to
         elif not fact.crashed:
             turn.failures, turn.round, turn.fall_to = turn.failures + 1, [], 0
@@ -194,17 +269,62 @@ class SessionState(state.RunsState[Turn]):
                 call.phase, call.question = Phase.ASKING, fact
             case facts.ApprovalGiven():
                 call.phase, call.approved = Phase.DUE, fact.approved
+                if fact.arguments is not None and fact.arguments != call.arguments:  # Hooks may yet veto these.
+                    call.changed, call.is_edited, call.is_screened = fact.arguments, True, False
+            case facts.ToolScreened():
+                call.is_screened, call.ask = True, fact.ask
+                call.changed = call.changed if fact.arguments is None else fact.arguments
+            case facts.ToolRetried():
+                call.phase = Phase.DUE
 
     def _answer(self, turn: Turn, call: OpenCall, text: str, *, is_error: bool) -> None:
         if call.phase is Phase.RUNNING:
             turn.crashes.pop(call.call.name, None)
-        if len(text) > (limit := self._result_chars):
-            text = f"{text[:limit]}\n[Cut: these are the first {limit:,} of {len(text):,} characters.]"
+        if call.is_edited:
+            text = f"[A person changed the arguments to {as_text(call.arguments)}.]\n{text}"
         call.phase, call.answer = Phase.DONE, ToolMessage(call.call.id, call.call.name, text, is_error)
         # Results join the history together, in the order of their calls.
         if all(each.answer for each in turn.calls.values()):
-            self._say(turn, *(each.answer for each in turn.calls.values() if each.answer))
+            answers = [each.answer for each in turn.calls.values() if each.answer]
+            self._say(turn, *(_fitted(answers, self._result_chars) if self._result_chars else answers))
             turn.calls, turn.last_calls = {}, turn.calls
+
+    def _apply_to_history(self, turn: Turn, fact: Fact) -> None:
+        match fact:
+            case facts.Compacting() if fact.summarises:
+                turn.compacting = fact
+            case facts.Compacting():
+                turn.is_cut = True
+                self.conversation.cut(fact.until, None, fact.clip)
+            case facts.Summarised() | facts.SummaryFailed():
+                if isinstance(fact, facts.Summarised) and turn.compacting:
+                    self.conversation.cut(turn.compacting.until, fact.summary, turn.compacting.clip)
+                turn.is_cut = turn.can_summarise = isinstance(fact, facts.Summarised)
+                turn.compacting, turn.usage = None, turn.usage + (fact.usage or Usage())
+                turn.end_round()
+
+
+def _fitted(answers: list[ToolMessage], each_may: int) -> list[ToolMessage]:
+    """The short ones stay whole, and the long ones share what room is left."""
+    room, limit = _RESULTS_IN_A_BATCH * each_may, each_may
+    for done, size in enumerate(sorted(len(each.text) for each in answers)):
+        if size > (limit := min(each_may, room // (len(answers) - done))):
+            return [replace(each, text=clipped(each.text, limit)) for each in answers]
+        room -= size
+    return answers
+
+
+def _apply_to_hooks(turn: Turn, fact: Fact) -> None:
+    match fact:
+        case HooksCalled():
+            turn.consulting, turn.ending, turn.consultations = fact.point, fact.ending, turn.consultations + 1
+        case HooksReturned():
+            turn.consulting, turn.ending, turn.has_ended = None, None, fact.is_last
+            turn.consulted[fact.point] = turn.steps
+            turn.crashes.pop(HOOKS, None)
+        case HooksLost():
+            turn.consulting = None
+            turn.crashes[HOOKS] = turn.crashes.get(HOOKS, 0) + fact.crashed
 
 
 def _apply_to_reservation(turn: Turn, fact: Fact) -> None:

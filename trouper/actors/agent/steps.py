@@ -2,26 +2,37 @@
 
 import random
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Generator, Iterable
+from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import Any
 
-from trouper.actors.agent import facts, spending
-from trouper.actors.agent.calls import Calls
-from trouper.actors.agent.model_call import Answered, ModelCall, Outgrown, replied
-from trouper.actors.agent.state import OUTGROWN, SessionState, Turn
+from trouper.actors.agent import compacting, facts, spending
+from trouper.actors.agent.consulting import VETO
+from trouper.actors.agent.instructions import joined
+from trouper.actors.agent.model_call import ModelCall, Outcome, Outgrown, replied
+from trouper.actors.agent.scene import Scene
+from trouper.actors.agent.state import OUTGROWN, REJECTED, Turn
 from trouper.actors.budgets.budget import scope_of
 from trouper.actors.budgets.facts import Answer
-from trouper.actors.kernel.behavior import Decisions, Fact, Interrupt, Report, Start
+from trouper.actors.history.strategy import History, Strategy
+from trouper.actors.kernel.behavior import Decision, Decisions, Fact, Interrupt, Report, Start
 from trouper.actors.runs.facts import RunParked
-from trouper.errors import BadRequest, BudgetSpent, InvalidOutput, ModelError, UsageError, explain, trace
+from trouper.actors.tools.notebook import INSTRUCTIONS
+from trouper.errors import (
+    BadRequest,
+    BudgetSpent,
+    ContextOverflow,
+    InvalidOutput,
+    ModelError,
+    UsageError,
+    explain,
+    trace,
+)
 from trouper.providers.base import LanguageModel, summed_up
-from trouper.providers.messages import Request
+from trouper.providers.messages import Reply, Request, Usage
 from trouper.providers.options import Options
-from trouper.providers.output import Output, may_repair
-
-if TYPE_CHECKING:
-    from trouper.actors.agent.spec import AgentSpec, Limits
+from trouper.providers.output import may_repair
 
 _SHORTEST_PARK, _LONGEST_PARK = 2, 300
 _USUAL_GROWTH = 500  # Tokens, for instructions that are made only when the call is.
@@ -29,42 +40,31 @@ _UNSET, _UNFORCED = Options(), Options(tool_choice="auto")
 
 
 class Steps:
-    def __init__(
-        self,
-        agent: "AgentSpec",
-        limits: "Limits",
-        state: SessionState,
-        calls: Calls,
-        deps: object,
-        end: Callable[..., Decisions],
-        script: str | None,
-    ) -> None:
-        self.expected: dict[str, Output] = {}
-        """The types of a script's run, which its task can carry only as a schema."""
-        self._agent = agent
-        self._limits = limits
-        self._state = state
-        self._calls = calls
-        self._deps = deps
-        self._end = end
-        self._script = script
+    def __init__(self, scene: Scene) -> None:
+        self._scene = scene
+        self._agent = scene.agent
+        self._end = scene.end
         self._call: ModelCall | None = None
 
-    def output(self, turn: Turn) -> Output:
-        return self.expected.get(turn.id) or self._agent.output_for(turn.start)
+    def _model(self, turn: Turn) -> LanguageModel:
+        return (self._agent.history.model if turn.compacting else None) or self._agent.model_for(turn.start)
 
     def start(self, turn: Turn, now: float) -> Decisions:
         try:
-            model = self._agent.model_for(turn.start)
-            model.check()
+            (model := self._model(turn)).check()
+            is_settled = turn.is_cut or turn.compacting or turn.reservation
+            cut = None if is_settled else compacting.proposed(self._scene, turn, self._history(turn))
         except UsageError as error:
-            yield from self._end(turn.id, "failed", error=str(error))
+            yield from self._fail(turn, error=str(error))
+            return
+        if cut:
+            yield cut
             return
         place = _place(turn, model)
         member, allowance = model.members[place], spending.Allowance()
         if (budgets := (*self._agent.budgets, *turn.start.budgets)) or turn.reservation:
             terms = spending.accounts(budgets, turn, self._agent.name, member.name)
-            wish = spending.Wish(turn, place, member, terms, partial(self._sized, turn, member), self._script)
+            wish = spending.Wish(turn, place, member, terms, partial(self._sized, turn, member), self._scene.script)
             try:
                 if (granted := (yield from spending.obtain(wish, now))) is None:
                     return
@@ -73,71 +73,96 @@ class Steps:
                 return
             allowance = granted
             yield from spending.begin(wish)
-        yield facts.ModelCalled(run_id=turn.id, model=member.name, step=turn.steps + 1)
-        self._call = ModelCall(self._agent, turn, self._deps, model, place, allowance)
+        yield facts.ModelCalled(
+            run_id=turn.id, model=member.name, step=turn.steps + 1, summarises=bool(turn.compacting)
+        )
+        self._call = ModelCall(self._scene, turn, model, place, allowance)
         yield Start(_effect_of(turn), partial(self._ask, turn, self._call, member))
 
+    def _history(self, turn: Turn) -> History:
+        return compacting.history(self._scene, turn, self._agent.model_for(turn.start))
+
     def _request(self, turn: Turn, model: LanguageModel) -> Request:
-        tools = [spec for spec, _ in self._calls.tools().values()]
-        options, instructions = turn.start.model_options or _UNSET, self._agent.instructions
+        state = self._scene.state
+        if turn.compacting:
+            return self._agent.history.summary_request(state.messages[: turn.compacting.until], self._history(turn))
+        tools, options = [spec for spec, _ in self._scene.offered().values()], turn.start.model_options or _UNSET
         # A forced call would be forced again after its result, and the run could never answer.
         own = model.options.under(options)
-        may_end_so = own.forces_a_call and any(
-            each.final and own.tool_choice in ("required", each.name) for each in tools
-        )
-        if own.forces_a_call and turn.last_calls and not may_end_so:
+        may_end_so = (each.final and own.tool_choice in ("required", each.name) for each in tools)
+        if own.forces_a_call and turn.last_calls and not any(may_end_so):
             options = options.under(_UNFORCED)
-        text = instructions if isinstance(instructions, str) else ""
-        return Request(self._state.messages.copy(), tools, text, options, self.output(turn).wanted)
+        added = state.pages.get(INSTRUCTIONS)
+        text = joined([self._agent.fixed_instructions, *added.values()]) if added else self._agent.fixed_instructions
+        return Request(state.messages.copy(), tools, text, options, self._scene.output(turn).wanted)
 
     def _sized(self, turn: Turn, model: LanguageModel) -> tuple[Request, int]:
-        guess = 0 if isinstance(self._agent.instructions, str) else _USUAL_GROWTH
-        return self._request(turn, model), self._state.growth or guess
+        return self._request(turn, model), self._scene.state.growth or (_USUAL_GROWTH if self._agent.makers else 0)
 
     async def _ask(self, turn: Turn, call: ModelCall, model: LanguageModel, report: Report) -> Decisions:
-        outcome = await call.ask(self._request(turn, model), self.output(turn), partial(report, None))
-        return self._on_outcome(turn, call, outcome)
+        return self._on_outcome(turn, call, await call.ask(self._request(turn, model), partial(report, None)))
 
-    def _on_outcome(self, turn: Turn, call: ModelCall, outcome: Answered | ModelError) -> Decisions:
+    def _on_outcome(self, turn: Turn, call: ModelCall, outcome: Outcome) -> Decisions:
         if self._call is not call:  # The run was stopped in the meantime.
             return
         self._call = None
         if turn.reservation:
-            yield from spending.settle(turn, outcome if isinstance(outcome, ModelError) else outcome.reply.usage)
-        if isinstance(outcome, Outgrown):
-            yield facts.ModelFailed(
-                run_id=turn.id, error=str(outcome), cause=OUTGROWN, fall_to=call.place, growth=outcome.growth
-            )
-        elif isinstance(outcome, ModelError):
-            yield from self._on_error(turn, call.place, outcome, time.time())
-        elif outcome.cut_at:
-            yield facts.ModelFailed(
-                run_id=turn.id,
-                error=f"The reply outgrew the {outcome.cut_at:,} tokens reserved for it, so more is reserved.",
-                cause=OUTGROWN,
-                fall_to=call.place,
-                usage=outcome.reply.usage,
-                cut_at=outcome.cut_at,
-            )
+            yield from spending.settle(turn, outcome.used)
+        outcome.veto = (yield from call.errand.report(keeps=outcome.reply is not None)) or outcome.veto
+        usage = outcome.used if isinstance(outcome.used, Usage) and outcome.used.requests else None
+        failed = partial(facts.ModelFailed, run_id=turn.id, usage=usage)
+        if outcome.retry is not None and turn.repairs < self._scene.limits.repairs and not turn.compacting:
+            told = None if outcome.error else outcome.retry
+            yield failed(error=outcome.retry, cause=REJECTED, fall_to=call.place, feedback=told)
+        elif (refusal := outcome.veto or (None if outcome.error else outcome.retry)) is not None:
+            yield failed(error=refusal, cause=VETO)
+            yield from self._fail(turn, error=refusal, cause=VETO)
+        elif isinstance(error := outcome.error, Outgrown):
+            yield failed(error=str(error), cause=OUTGROWN, fall_to=call.place, growth=error.growth)
+        elif error:
+            yield from self._on_error(turn, call.place, error, time.time(), usage)
+        elif outcome.reply is None:
+            problem = f"The reply outgrew the {outcome.cut_at:,} tokens reserved for it, so more is reserved."
+            yield failed(error=problem, cause=OUTGROWN, fall_to=call.place, cut_at=outcome.cut_at)
+        elif turn.compacting:
+            yield _summary_in(turn, outcome.reply)
         else:
             yield replied(turn, outcome.reply)
             if not outcome.reply.tool_calls:
-                yield from self._on_answer(turn, outcome)
+                yield from self._on_answer(turn, outcome.reply, outcome)
 
-    def _on_answer(self, turn: Turn, answered: Answered) -> Decisions:
-        reply, output, problem, _ = answered
+    def _on_answer(self, turn: Turn, reply: Reply, outcome: Outcome) -> Decisions:
         if reply.finish == "content_filter":
             yield from self._end(turn.id, "failed", error="The provider's filter stopped the reply.")
-        elif problem is None:
-            yield from self._end(turn.id, "completed", output=output, truncated=reply.finish == "length")
-        elif may_repair(reply, turn.repairs, self._limits.repairs):
-            yield facts.OutputRejected(run_id=turn.id, error=problem)
+        elif (yield from self.steer(turn)):
+            return
+        elif outcome.problem is None:
+            yield from self._end(turn.id, "completed", output=outcome.output, truncated=reply.finish == "length")
+        elif may_repair(reply, turn.repairs, self._scene.limits.repairs):
+            yield facts.OutputRejected(run_id=turn.id, error=outcome.problem)
         else:
-            yield from self._end(turn.id, "failed", error=problem, cause=InvalidOutput.kind)
+            yield from self._end(turn.id, "failed", error=outcome.problem, cause=InvalidOutput.kind)
 
-    def _on_error(self, turn: Turn, place: int, error: ModelError, now: float) -> Decisions:
+    def steer(self, turn: Turn) -> Generator[Decision, None, bool]:
+        """True if other runs' input has joined the conversation."""
+        queued = self._scene.state.queue.values()
+        steering = [
+            e.run_id for e in queued if e.if_busy == "steer" and not e.not_before and e.run_id not in turn.steered_by
+        ]
+        yield from (facts.Steered(run_id=turn.id, by=each) for each in steering)
+        return bool(steering)
+
+    def _fail(self, turn: Turn, **details: Any) -> Decisions:
+        """A run goes on without its summary."""
+        if turn.compacting:
+            yield from spending.release(turn)
+            yield facts.SummaryFailed(run_id=turn.id, error=details["error"])
+        else:
+            yield from self._end(turn.id, "failed", **details)
+
+    def _on_error(self, turn: Turn, place: int, error: ModelError, now: float, usage: Usage | None = None) -> Decisions:
         """First the other models, then quick retries, then parking while it may be an outage, then a dead letter."""
-        model = self._agent.model_for(turn.start)
+        model = self._model(turn)
         if turn.cut_at and isinstance(error, BadRequest):
             error.args = (f"{error} The reply outgrew {turn.cut_at:,} tokens, which may be all that the model gives.",)
         failed = partial(
@@ -147,9 +172,13 @@ class Steps:
             cause=error.kind,
             transient=error.transient,
             retry_after=error.retry_after,
+            usage=usage,
         )
         if (later := model.pick(place + 1)) is not None:
             yield failed(fall_to=later)
+            return
+        if ContextOverflow.kind in (error.kind, *(each.cause for each in turn.round)) and (window := self._less(turn)):
+            yield failed(window=(model.name, window))
             return
         overall = summed_up([*(each.as_error() for each in turn.round), error], model.passed_over())
         pause = model.pause_after(overall, turn.failures + 1)
@@ -157,20 +186,32 @@ class Steps:
         if pause is not None:
             return
         since = turn.parked.since if turn.parked and turn.failures > model.retries + 1 else now
-        left, details = since + self._limits.outage - now, {"error": explain(overall), "cause": overall.kind}
-        if overall.transient and left > (told := overall.retry_after or 0):
+        left, details = since + self._scene.limits.outage - now, {"error": explain(overall), "cause": overall.kind}
+        if turn.compacting:
+            yield from self._fail(turn, **details)
+        elif overall.transient and left > (told := overall.retry_after or 0):
             yield parked(turn, explain(overall), since, now, at_least=told, at_most=left)
         elif isinstance(overall, BudgetSpent):  # It needs no looking into.
             yield from self._end(turn.id, "failed", **details)
         else:
             yield from self._end(turn.id, "failed", attempts=turn.failures, traceback=trace(error), **details)
 
+    def _less(self, turn: Turn) -> int | None:
+        """The window to try next after an overflow, if the strategy can do anything about it."""
+        seen = compacting.after_overflow(self._history(turn))
+        if turn.compacting or turn.overflows >= compacting.MOST_OVERFLOWS:
+            return None
+        with suppress(UsageError):
+            is_flexible = type(self._agent.history).prompt is not Strategy.prompt
+            return seen.window if is_flexible or compacting.proposed(self._scene, turn, seen) else None
+        return None
+
     def on_answer(self, turn: Turn | None, hold: str, answer: Answer, now: float) -> Decisions:
         """From an account."""
         refusal = yield from spending.on_answer(turn, hold, answer)
         if not (refusal and turn and turn.reservation) or turn.stopping:
             return
-        held, model = turn.reservation, self._agent.model_for(turn.start)
+        held, model = turn.reservation, self._model(turn)
         is_the_models = scope_of(answer.budget) == "model" and len(model.members) > 1
         hopes = [*(each.as_error() for each in turn.round), *model.passed_over()]
         if is_the_models and (model.pick(held.plan.place + 1) is not None or any(each.transient for each in hopes)):
@@ -180,7 +221,7 @@ class Steps:
             until = now + _LONGEST_PARK if is_the_models else None  # It will not hear of room for the other models.
             yield RunParked(run_id=turn.id, reason=str(refusal), since=now, until=until, hold=hold)
         else:
-            yield from self._end(turn.id, "failed", error=str(refusal), cause=refusal.kind)
+            yield from self._fail(turn, error=str(refusal), cause=refusal.kind)
 
     def interrupt(self, turn: Turn) -> Decisions:
         if call := self._call:
@@ -196,6 +237,14 @@ class Steps:
 
     def progress(self) -> Iterable[Fact]:
         return self._call.news() if self._call else ()
+
+
+def _summary_in(turn: Turn, reply: Reply) -> Fact:
+    if reply.text.strip() and reply.finish == "stop":
+        return facts.Summarised(run_id=turn.id, summary=reply.text, usage=reply.usage)
+    return facts.SummaryFailed(
+        run_id=turn.id, error=f"The summary is empty or unfinished ({reply.finish}).", usage=reply.usage
+    )
 
 
 def _place(turn: Turn, model: LanguageModel) -> int:

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 from pydantic import ValidationError
 from pydantic_core import from_json, to_json
 
-from trouper.actors.custom import patch
+from trouper import patch
 from trouper.actors.custom.actor import MESSAGE, Actor, ActorContext, handlers_of, name_of, no_handler
 from trouper.actors.kernel.behavior import Behavior, Decision, Decisions, Fact, Refuse, Start
 from trouper.actors.kernel.quarantine import POISON

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from trouper.actors.kernel.behavior import Kind, Refuse, TakenOver
 from trouper.actors.kernel.dead import MailRefused
-from trouper.actors.kernel.effects import Effects
+from trouper.actors.kernel.effects import Effects, current_bus
 from trouper.actors.kernel.inbox import Inbox
 from trouper.actors.kernel.ledger import Draft, Ledger
 from trouper.actors.kernel.suspicion import Suspicion
@@ -47,6 +47,7 @@ class Activation:
         self._stirred.set()
 
     async def live(self) -> None:
+        current_bus.set(self.bus)
         while head := await self._contend():
             try:
                 await self._serve(head)
@@ -126,9 +127,11 @@ class Activation:
                 elif mail.kind == WAKE:
                     if mail.body["at"] == draft.timer:
                         draft.timer = None  # It may have come early, by this worker's clock.
+                elif screening := behavior.screen(mail):
+                    draft.add(await screening)
                 else:
                     draft.add(behavior.receive(mail, draft.now), stored)
-        while self._advance(ledger, draft):
+        while await self._hand_in(ledger, draft) or self._advance(ledger, draft):
             pass
         self.is_busy |= bool(draft.orders)
         self.is_taking_over = False
@@ -171,7 +174,13 @@ class Activation:
 
     async def _append(self, ledger: Ledger, entry: Entry, patient: bool) -> None:
         began, previous = time.monotonic(), ledger.cursor
-        committed = await self.bus.journal.append(self.address, entry, ledger.head.seq, patient=patient)
+        await _told(ledger, "before", entry)
+        try:
+            committed = await self.bus.journal.append(self.address, entry, ledger.head.seq, patient=patient)
+        except Exception:
+            await _told(ledger, "error", entry)
+            raise
+        await _told(ledger, "after", entry)
         ledger.move_to(committed)
         for index, record in enumerate(entry.records):
             cursor = cursor_at(committed.seq, index)
@@ -204,6 +213,9 @@ class Activation:
             return (CONTROL,)
         return (CONTROL, WORK) if ledger.behavior.is_full() else (CONTROL, WORK, TASK)
 
+    async def _hand_in(self, ledger: Ledger, draft: Draft) -> bool:
+        return False
+
     def _advance(self, ledger: Ledger, draft: Draft) -> bool:
         return self._may_advance(ledger, draft.now) and draft.add(ledger.behavior.advance(draft.now))
 
@@ -226,3 +238,8 @@ class Activation:
         for type, _, data in draft.records if draft.outbox.notes else ():
             if type == MailRefused.type:
                 log.warning("%s has a dead letter, %s. %s", self.address, data["dead_letter"], data["error"])
+
+
+async def _told(ledger: Ledger, when: str, entry: Entry) -> None:
+    if hearing := ledger.behavior.on_commit(when, entry.records):
+        await hearing

@@ -98,6 +98,17 @@ class Behavior(ABC):
     def receive(self, mail: Mail, now: float) -> Decisions:
         """Take one message. The same `mail.id` may come more than once."""
 
+    def screen(self, mail: Mail) -> Awaitable[Decisions] | None:
+        """In place of `receive`, for mail that the user's code must see before anything of it is recorded.
+
+        The actor does nothing else meanwhile, and after a crash it is done again.
+        """
+        return None
+
+    def on_commit(self, when: str, records: list[Record]) -> Awaitable[object] | None:
+        """Told "before" and "after" each append, or "error"."""
+        return None
+
     def advance(self, now: float) -> Decisions:
         """Make the next move, if one is due. Called until it yields nothing; changes nothing before it yields."""
         return iter(())

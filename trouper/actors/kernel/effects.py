@@ -2,9 +2,14 @@
 
 import asyncio
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 
 from trouper.actors.kernel.behavior import Decisions, Interrupt, Start
+from trouper.bus.bus import Bus
 from trouper.loops import cancel
+
+current_bus: ContextVar[Bus] = ContextVar("bus")
+"""For an effect that reads a journal."""
 
 
 class Effects:

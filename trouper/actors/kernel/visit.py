@@ -103,12 +103,15 @@ class Visit(Activation):
     def _open_lanes(self, ledger: Ledger) -> tuple[str, ...]:
         return (CONTROL, WORK)
 
-    def _advance(self, ledger: Ledger, draft: Draft) -> bool:
-        if not (self._has_handed_in or self.has_left) and (mail := self._errand.mail(ledger.behavior)):
-            if mail.kind == TASK:
-                self._has_handed_in = self.has_delivered = True
-            draft.add(self._unless_refused(ledger.behavior.receive(mail, draft.now)))
-        return super()._advance(ledger, draft)
+    async def _hand_in(self, ledger: Ledger, draft: Draft) -> bool:
+        behavior = ledger.behavior
+        if self._has_handed_in or self.has_left or not (mail := self._errand.mail(behavior)):
+            return False
+        if mail.kind == TASK:
+            self._has_handed_in = self.has_delivered = True
+        screening = behavior.screen(mail)
+        draft.add(self._unless_refused(await screening if screening else behavior.receive(mail, draft.now)))
+        return True
 
     def _unless_refused(self, decisions: Decisions) -> Decisions:
         """The sender is right here, so it gets an error and there is no dead letter."""

@@ -110,18 +110,21 @@ class Runner(Behavior, Generic[T]):
         except ValidationError as error:
             yield Refuse(mail, UsageError(f"This {mail.kind} message is not valid. {explain(error)}"))
 
-    def _on_task(self, mail: Mail, now: float) -> Decisions:
+    def _on_task(self, mail: Mail, now: float, screened: Task | None = None, *, is_over: bool = False) -> Decisions:
+        """A task that was `screened` is stored as that, and known by what was sent. One that `is_over` only queues."""
         runs, run_id = self.runs, self._address.run_id(mail.id)
         is_repeat = run_id in runs.claims.fingerprints or runs.claims.is_pruned(run_id)
         fingerprint = "malformed"
         try:
-            task = _task_in(mail)
+            task = task_in(mail)
             fingerprint = task.fingerprint
             runs.claims.check(run_id, fingerprint, task.user)
             if task.retry_of and runs.claims.is_pruned(task.retry_of):
                 raise Conflict(f"{was_pruned(task.retry_of)} A retry would repeat its calls, so submit it anew.")
-            task = task if is_repeat else self._checked(task)
+            task = screened or task
+            task = task if is_repeat or is_over else self._checked(task)
         except (UsageError, Conflict) as error:
+            mail = mail._replace(body=screened.model_dump(exclude_defaults=True)) if screened else mail
             yield from refuse(self._address, mail, error, fingerprint, is_repeat=is_repeat)
             return
 
@@ -129,9 +132,14 @@ class Runner(Behavior, Generic[T]):
         if not is_repeat:
             is_late = task.deadline is not None and task.deadline <= now
             must_wait = runs.turn or runs.queue or task.not_before or is_late or self._permits.limit
-            yield facts.RunQueued.model_validate(fields) if must_wait else self._started(fields, now)
+            busy_with = None if is_over or task.not_before else runs.turn
+            yield facts.RunQueued.model_validate(fields) if must_wait or is_over else self._started(fields, now)
             if run_id in runs.paused:  # The pause came first, when readers had no run to pin it on.
                 yield facts.RunPaused(run_id=run_id)
+            if busy_with and task.if_busy == "reject":
+                yield from self._end(run_id, "failed", error=f"The session is busy with {busy_with.id}.", cause="busy")
+            elif busy_with and task.if_busy == "interrupt" and not busy_with.stopping:
+                yield from self._stop(busy_with, "cancelled", f"It was interrupted by {run_id}.", now)
             return
         if was_overtaken := runs.claims.fingerprints[run_id] is None:
             yield facts.RunSkipped.model_validate(fields)
@@ -251,7 +259,7 @@ class Runner(Behavior, Generic[T]):
         return self._address.session is not None or self.runs.turn is not None
 
 
-def _task_in(mail: Mail) -> Task:
+def task_in(mail: Mail) -> Task:
     try:
         return Task.model_validate(mail.body)
     except ValidationError as error:

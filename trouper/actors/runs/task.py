@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterable, Mapping
 from os import PathLike
-from typing import Annotated, Any, Self, TypeAlias
+from typing import Annotated, Any, Literal, Self, TypeAlias
 
 from pydantic import AfterValidator, BaseModel, Field, ValidationError
 
@@ -19,6 +19,7 @@ from trouper.providers.output import Output
 from trouper.values import check_no_secret, check_size, digest, plain
 
 Attachable: TypeAlias = Attachment | str | PathLike[str]
+IfBusy: TypeAlias = Literal["queue", "reject", "interrupt", "steer"]
 CANCEL, EXPIRE, PAUSE, RESUME = "cancel", "expire", "pause", "resume"
 _RETRY = re.compile(r"retry-([0-9a-f]{12})-(\d{1,9})")
 _END_OF_TIME = 7_258_118_400  # The year 2200. The broker's timers overflow not far beyond.
@@ -56,6 +57,9 @@ class Brief(Origin, frozen=True):
     model_options: Annotated[Options, AfterValidator(_without_keys)] | None = None
     output_schema: dict[str, Any] | None = None
     budgets: list[Budget] = Field(default_factory=list)
+    skills: list[str] = Field(default_factory=list)
+    """Loaded for this run, without the model's asking."""
+    if_busy: IfBusy = "queue"
     parent: Annotated[str, AfterValidator(_canonical)] | None = None
     """The run that is told the result."""
     group: tuple[Annotated[str, AfterValidator(check_name)], Annotated[int, Field(ge=0, lt=2**32)]] | None = None

@@ -5,15 +5,18 @@ import inspect
 import json
 import logging
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from pydantic import BaseModel
 
+from trouper import patch
 from trouper.actors.runs.task import Origin
-from trouper.actors.tools.context import Context
+from trouper.actors.tools.context import Context, Recall, Types
 from trouper.actors.tools.isolate import send_progress
 from trouper.actors.tools.isolation import Died, Raised, pools
+from trouper.actors.tools.notebook import Notebook
 from trouper.actors.tools.progress import Progress, Throttle
 from trouper.actors.tools.signature import BadArguments
 from trouper.actors.tools.tool import Tool
@@ -25,6 +28,7 @@ from trouper.values import digest, plain, typed
 log = logging.getLogger("trouper")
 STOP_WAIT = 1.0
 _IMPORT_WAIT = 60
+_UNDECLARED = Types()
 _STILL_RUNNING = "It did not stop, so whether it takes effect is unknown."
 _unstoppable: set[asyncio.Task[Any]] = set()
 
@@ -37,6 +41,8 @@ class Call(BaseModel, frozen=True):
     origin: Origin
     crashes: int = 0
     """How many processes in a row this tool has been lost with, in this run."""
+    pages: str = "{}"
+    """The session's, in JSON, if the tool takes a Context."""
 
 
 class Outcome(BaseModel, frozen=True):
@@ -44,6 +50,8 @@ class Outcome(BaseModel, frozen=True):
     error: str | None = None
     lost: bool = False
     """The executor died while the tool ran. `error` says how, if that is known."""
+    changes: list[patch.Change] = []
+    """To the session's pages."""
 
 
 _Attempt = asyncio.Task[tuple[Outcome, bool]]
@@ -57,15 +65,17 @@ async def execute(
     tool: Tool[..., Any],
     call: Call,
     deps: object,
-    context_type: Any = Any,
+    types: Types = _UNDECLARED,
     on_progress: Callable[[Progress], None] = lambda _: None,
+    recall: Recall | None = None,
 ) -> Outcome:
     """Never raises. When cancelled, it stops the tool if it can and says how that went."""
     key = "" if tool.cache is None else _cache_key(tool, call, deps)
     outcome: Outcome | None = None if tool.cache is None else tool.cache.get(key)
     if outcome is None:
         with Throttle(on_progress) as throttle:
-            outcome = await _attempts(tool, partial(_bind, tool, call, deps, context_type, throttle), throttle)
+            binder = _Binder(tool, call, deps, types, throttle, recall)
+            outcome = binder.with_changes(await _attempts(tool, binder.bind, throttle))
         if tool.cache is not None and outcome.error is None:
             tool.cache[key] = outcome
     return outcome
@@ -75,18 +85,41 @@ def _cache_key(tool: Tool[..., Any], call: Call, deps: object) -> str:
     origin = call.origin
     parts = [origin.user, origin.context, call.arguments]
     if tool.signature.context_parameter:  # Its result may depend on who asks, and without a user that is the session.
-        parts += [origin.labels, id(deps), origin.user or Address.of_run(call.run_id).session]
+        parts += [origin.labels, id(deps), call.pages, origin.user or Address.of_run(call.run_id).session]
     return digest(json.dumps(parts, sort_keys=True))
 
 
-def _bind(tool: Tool[..., Any], call: Call, deps: object, context_type: Any, throttle: Throttle) -> Callable[[], Any]:
-    signature, context = tool.signature, None
-    if signature.context_parameter:
-        context_type = context_type if signature.context_type is Any else signature.context_type
-        deps, on_progress = (None, send_progress) if tool.rules.isolation else (deps, throttle)
-        context = context_for(call.run_id, call.id, call.origin, deps, context_type, on_progress)
-    args, kwargs = signature.bind(call.arguments, context)
-    return partial(tool if tool.rules.isolation else tool.function, *args, **kwargs)
+@dataclass(slots=True)
+class _Binder:
+    tool: Tool[..., Any]
+    call: Call
+    deps: object
+    types: Types
+    throttle: Throttle
+    recall: Recall | None
+    notebook: Notebook | None = None  # Of the latest attempt.
+
+    def bind(self) -> Callable[[], Any]:
+        tool, signature = self.tool, self.tool.signature
+        args, kwargs = signature.bind(self.call.arguments, self._context() if signature.context_parameter else None)
+        return partial(tool if tool.rules.isolation else tool.function, *args, **kwargs)
+
+    def _context(self) -> Context:
+        call, own = self.call, self.tool.signature.types
+        context, state = (theirs if mine is Any else mine for mine, theirs in zip(own, self.types, strict=True))
+        if self.tool.rules.isolation:
+            return context_for(call.run_id, call.id, call.origin, None, context, send_progress)
+        self.notebook = Notebook(call.pages, state)
+        return context_for(
+            call.run_id, call.id, call.origin, self.deps, context, self.throttle, self.notebook, self.recall
+        )
+
+    def with_changes(self, outcome: Outcome) -> Outcome:
+        try:
+            changes = self.notebook.changes() if self.notebook and outcome.error is None else None
+        except UsageError as error:
+            return Outcome(error=f"{self.tool.name} ran. {error}")
+        return outcome.model_copy(update={"changes": changes}) if changes else outcome
 
 
 def context_for(
@@ -96,11 +129,24 @@ def context_for(
     deps: object,
     context_type: Any,
     on_progress: Callable[[Progress], None] | None = None,
+    notebook: Notebook | None = None,
+    recall: Recall | None = None,
 ) -> Context:
     session, labels = Address.of_run(run_id).session, dict(origin.labels)
     context = None if origin.context is None else typed(context_type, origin.context)
     return Context(
-        run_id, session, origin.user, labels, context, deps, key, origin.priority, origin.deadline, on_progress
+        run_id,
+        session,
+        origin.user,
+        labels,
+        context,
+        deps,
+        key,
+        origin.priority,
+        origin.deadline,
+        on_progress,
+        notebook,
+        recall,
     )
 
 

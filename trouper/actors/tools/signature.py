@@ -12,7 +12,7 @@ from pydantic.json_schema import GenerateJsonSchema
 from typing_extensions import evaluate_forward_ref
 
 from trouper import schemas
-from trouper.actors.tools.context import Context
+from trouper.actors.tools.context import Context, Types
 from trouper.errors import UsageError, explain
 from trouper.values import typed
 
@@ -37,7 +37,7 @@ class Signature:
 
         wanted = next((each for each in parameters if _context_in(each.annotation)), None)
         self.context_parameter = wanted and wanted.name
-        self.context_type: Any = next(iter(get_args(_context_in(wanted.annotation))), Any) if wanted else Any
+        self.types = Types(*get_args(_context_in(wanted.annotation))[::2]) if wanted else Types()
 
         # What a partial has bound is the programmer's choice, and not the model's to change.
         self._bound = function.keywords if isinstance(function, functools.partial) else {}

@@ -26,6 +26,8 @@ class ToolSpec(ToolSchema, frozen=True):
     on_crash: OnCrash = "report"
     approval: bool = False
     final: bool = False
+    read_only: bool = False
+    takes_context: bool = False
 
 
 class Options(TypedDict, total=False):
@@ -36,6 +38,7 @@ class Options(TypedDict, total=False):
     on_crash: OnCrash
     approval: bool
     final: bool
+    read_only: bool
     timeout: float | None
     retries: int
     cache_ttl: float | None
@@ -47,6 +50,7 @@ class _Rules(BaseModel, frozen=True, extra="forbid"):
     on_crash: OnCrash | None = None
     approval: bool = False
     final: bool = False
+    read_only: bool = False
     timeout: float | None = Field(default=None, gt=0)
     retries: int = Field(default=0, ge=0)
     cache_ttl: float | None = Field(default=None, gt=0)
@@ -109,9 +113,11 @@ class Tool(Generic[P, R]):
                 name=self.name,
                 description=self._options.get("description", signature.description),
                 parameters=signature.schema,
-                on_crash=rules.on_crash or ("retry" if rules.idempotent else "report"),
+                on_crash=rules.on_crash or ("retry" if rules.idempotent or rules.read_only else "report"),
                 approval=rules.approval,
                 final=rules.final,
+                read_only=rules.read_only,
+                takes_context=bool(signature.context_parameter),
             )
         except ValidationError:
             raise UsageError(
@@ -150,6 +156,7 @@ def tool(function: Callable[P, R] | None = None, /, **options: Unpack[Options]) 
             outcome is unknown, "retry" calls again with the same idempotency key, "ask" asks a person.
         idempotent: short for `on_crash="retry"`.
         approval: a person must approve each call.
+        read_only: it changes nothing, so permission policies may let it be, and it is safe to repeat.
         final: a successful call ends the run, with its result as the output.
         timeout: seconds for each attempt.
         retries: further attempts after an exception; after a timeout, only if the tool is idempotent.

@@ -9,6 +9,7 @@ from pydantic import BaseModel, ValidationError
 
 from trouper.actors.kernel.behavior import Behavior, Decisions, Fact, Interrupt, Report, Start
 from trouper.actors.runs.runner import refuse
+from trouper.actors.tools.context import Types
 from trouper.actors.tools.executor import Call, Outcome, execute, no_such_tool
 from trouper.actors.tools.progress import Progress
 from trouper.actors.tools.tool import ToolSpec, by_name
@@ -39,7 +40,7 @@ class Toolset:
     def __init__(self, name: str, tools: Iterable[Callable[..., Any]]) -> None:
         self.name = check_name(name, "toolset name")
         self.tools = by_name(tools, f"The toolset {name!r}")
-        self.context_types: dict[str, Any] = {}  # As the agents that were given this toolset declare them.
+        self.types: dict[str, Types] = {}  # As the agents that were given this toolset declare them.
 
     def __repr__(self) -> str:
         return f"Toolset({self.name!r}, {list(self.tools)})"
@@ -170,8 +171,8 @@ class Execution(Behavior):
             mail = Mail(PROGRESS, call.id, progress._asdict())
             report(iter([Letter(request.caller, CONTROL, mail)]))
 
-        tool, context_type = self._toolset.tools[call.tool], self._toolset.context_types.get(request.caller.name, Any)
-        return self._answer(request, await execute(tool, call, self._deps, context_type, on_progress))
+        tool, types = self._toolset.tools[call.tool], self._toolset.types.get(request.caller.name, Types())
+        return self._answer(request, await execute(tool, call, self._deps, types, on_progress))
 
     def risk(self) -> int | None:
         tool = self._toolset.tools.get(self._due.tool) if self._due else None

@@ -1,0 +1,1 @@
+"""Strategies for what a model is shown of a conversation."""

@@ -1,0 +1,1 @@
+"""What is built on hooks and plugins alone: permissions, guardrails, skills and plans."""
