@@ -15,7 +15,7 @@ from trouper.testing import ScriptedModel
 
 SIZES = (1000, 10_000)
 CASES = {
-    "None": [],
+    "No budget": [],
     "A budget": [Budget(usd=1000)],
     "A budget and a rate limit, both with room": [Budget(usd=1000), RateLimit(requests=10**6)],
     "A spent budget that parks them all, and is then raised": [Budget(requests=0, on_spent="park")],

@@ -127,7 +127,8 @@ class LanguageModel(ABC):
     async def ask(self, place: int, request: Request, on_text: OnText = None) -> Reply:
         """One attempt by one member, with its own options, and priced."""
         model = self.members[place]
-        request = replace(request, options=model.options.under(request.options))
+        if model.options.model_fields_set:
+            request = replace(request, options=model.options.under(request.options))
         if request.output and not model.enforces_output(request):
             request = replace(request, instructions=f"{request.instructions}\n\n{asking_for(request.output)}".lstrip())
         reply = await model.attempt(request, on_text)
@@ -135,6 +136,8 @@ class LanguageModel(ABC):
         if reply.usage.cost is not None and reply.usage.requests:
             return reply
         cost = model.cost_of(counts) if counts.total_tokens else None
+        if cost is None and reply.usage.requests:
+            return reply
         return replace(reply, usage=reply.usage.model_copy(update={"requests": 1, "cost": cost}))
 
     def pause_after(self, error: ModelError, rounds: int) -> float | None:

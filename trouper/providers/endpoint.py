@@ -47,6 +47,7 @@ class Endpoint:
         own = {name: references.expand(value, variables, place) for name, value in provider.headers.items()}
         if not all(map(is_sendable, own.values())):
             raise UsageError(f"Each of {place} must be one line of ASCII.")
+        self._urls: dict[str, httpx.URL] = {}  # A model has one path.
         self._headers = _HEADERS | own
         self._secrets = _words(
             *self._keeper.secrets,
@@ -69,10 +70,7 @@ class Endpoint:
 
         Raises `ModelError` if the key cannot be fetched. After a 401, a newer key is tried at once.
         """
-        path, _, query = path.partition("?")
-        base, _, own_query = self.url.raw_path.decode().partition("?")
-        query = "&".join(filter(None, (own_query, query)))
-        url = self.url.copy_with(raw_path=f"{base.rstrip('/')}{path}{'?' * bool(query)}{query}".encode())
+        url = self._urls.get(path) or self._urls.setdefault(path, self._url_of(path))  # Parsing one is slow.
         self._remember(value for name, value in headers.items() if SECRET_HEADER.search(name))
         lease = await self._keeper.get()
         response = await self._send(url, content, headers, timeout or _TIMEOUT, lease)
@@ -87,6 +85,12 @@ class Endpoint:
             raise
         await response.aclose()
         return await self._send(url, content, headers, timeout or _TIMEOUT, newer)
+
+    def _url_of(self, path: str) -> httpx.URL:
+        path, _, query = path.partition("?")
+        base, _, own_query = self.url.raw_path.decode().partition("?")
+        query = "&".join(filter(None, (own_query, query)))
+        return self.url.copy_with(raw_path=f"{base.rstrip('/')}{path}{'?' * bool(query)}{query}".encode())
 
     async def _send(
         self, url: httpx.URL, content: bytes, headers: Mapping[str, str], timeout: float, lease: Lease

@@ -105,7 +105,8 @@ class Model(LanguageModel):
 
     async def attempt(self, request: Request, on_text: OnText = None) -> Reply:
         output = None if self._has_refused(request) else request.output
-        request = replace(request, options=self.options.under(request.options), output=output)
+        if output is not request.output or self.options.model_fields_set:
+            request = replace(request, options=self.options.under(request.options), output=output)
         endpoint, wire = self._endpoint, wire_of(self._provider.protocol)
         try:
             return await exchange(self.name, endpoint, wire, self._target, request, on_text)
