@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from trouper.actors.subscriptions import subscribe
     from trouper.actors.supervisor.spec import Supervisor
     from trouper.actors.tools.context import Context
+    from trouper.actors.tools.person import ask_person
     from trouper.actors.tools.tool import Tool, tool
     from trouper.actors.tools.toolset import Toolset, remote
     from trouper.bus.events import Event
@@ -85,6 +86,7 @@ __all__ = [
     "Usage",
     "UsageError",
     "Worker",
+    "ask_person",
     "connect",
     "handler",
     "hook",
@@ -105,6 +107,7 @@ _HOMES = {
     "actors.runs.result": ("Result", "RunFailed", "RunWaiting"),
     "actors.custom.actor": ("Actor", "ActorContext", "handler"),
     "actors.tools.context": ("Context",),
+    "actors.tools.person": ("ask_person",),
     "actors.tools.tool": ("Tool", "tool"),
     "actors.tools.toolset": ("Toolset", "remote"),
     "bus.events": ("Event",),

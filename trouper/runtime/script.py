@@ -17,12 +17,14 @@ from trouper.actors.budgets.account import ACCOUNTS, address_of
 from trouper.actors.kernel.host import Host
 from trouper.actors.kernel.visit import Visit
 from trouper.actors.runs.result import Result, RunFailed, RunWaiting
+from trouper.actors.tools.person import question_in
 from trouper.bus.address import Address, given_id
 from trouper.bus.events import Event
 from trouper.bus.mail import Mail
 from trouper.errors import BrokerError
 from trouper.loops import PerLoop, cancel, within
 from trouper.runtime.broker import open_bus
+from trouper.runtime.prompting import Prompts
 from trouper.runtime.run import Run, no_worker
 from trouper.runtime.settings import VARIABLES, Settings
 from trouper.runtime.submitting import Submission, Submitter
@@ -113,6 +115,7 @@ class _Script:
         self._lookouts: dict[Address, asyncio.Task[None]] = {}
         self._toolset_visits: set[asyncio.Task[None]] = set()
         self._missed: set[str] = set()
+        self._prompts = Prompts(host.bus, self._on_prompt_end)
         self._retry_at = 0.0
         self._accounts: set[Address] = set()
         self._reserved: tuple[str, int] | None = None
@@ -135,6 +138,7 @@ class _Script:
         finally:
             self._visit.leave()  # It may be finishing another run's call, and does so without this caller.
             await cancel(self._lookouts.values())
+            await self._prompts.close()
         await self._tellers.calm(self._accounts)
         if not isinstance(self._outcome, Result):
             raise self._outcome or AssertionError("the visit ended before its errand")
@@ -192,16 +196,15 @@ class _Script:
             return RunWaiting(f"The run {turn.id} is parked. {turn.parked.reason} {advice}", turn.id)
         if not (turn and turn.calls and turn.questions()) or turn.calls_in(Phase.RUNNING) or turn.calls_in(Phase.DUE):
             return None
-        if 0 < approvals.next_expiry(turn) <= time.time():
+        if 0 < approvals.next_expiry(turn) <= time.time() or turn.consulting or self._prompts.can_ask:
             return None
         asked = turn.questions()[0]
         why = f"whether to repeat {asked.tool}, which a crash left in doubt" if asked.in_doubt else f"on {asked.tool}"
-        return RunWaiting(
-            f"The run {turn.id} waits for a person to decide {why}. "
-            f"Answer with `trouper approvals approve {asked.request_id}` (or deny), "
-            f"then run it again with id={given_id(turn.id)!r}.",
-            turn.id,
-        )
+        what, how = f"decide {why}.", f"`trouper approvals approve {asked.request_id}` (or deny)"
+        if question := question_in(asked.tool, asked.arguments):
+            what, how = f"answer {question!r}.", f"`trouper approvals answer {asked.request_id} TEXT`"
+        advice = f"Answer with {how}, then run it again with id={given_id(turn.id)!r}."
+        return RunWaiting(f"The run {turn.id} waits for a person to {what} {advice}", turn.id)
 
     def watch(self, session: Session) -> None:
         self._outcome = session.state.results.get(self._run_id) or self._waiting(session) or self._outcome
@@ -209,6 +212,7 @@ class _Script:
             log.warning("The run is paused until `trouper runs resume %s`.", self._run_id)
         self._is_paused = is_paused
         turn = session.state.turn
+        self._prompts.show(turn.questions() if turn and turn.calls and not self._visit.has_left else ())
         if turn and turn.retry_at > max(self._retry_at, time.time() + _LONG_WAIT):
             self._retry_at = turn.retry_at
             log.warning("The run waits %.0f s, as it was told to, before it asks again.", turn.retry_at - time.time())
@@ -257,6 +261,10 @@ class _Script:
     def _on_toolset_visit_end(self, visiting: asyncio.Task[None]) -> None:
         self._toolset_visits.remove(visiting)
         self._leave_if_failed(visiting)
+
+    def _on_prompt_end(self, task: asyncio.Task[None]) -> None:
+        self._leave_if_failed(task)
+        self._visit.stir()  # The terminal may have closed.
 
     def _leave_if_failed(self, task: asyncio.Task[None]) -> None:
         if not task.cancelled() and task.exception():  # The answer will not come.

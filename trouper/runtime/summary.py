@@ -9,6 +9,7 @@ from trouper.actors.runs import facts as life
 from trouper.actors.runs.facts import ENDINGS, OPENINGS
 from trouper.actors.runs.result import FinalStatus, Result
 from trouper.actors.supervisor.state import ChildEnded, ChildStarted
+from trouper.actors.tools.person import question_in
 from trouper.bus.address import Address
 from trouper.bus.bus import Bus
 from trouper.bus.events import Event, events_in
@@ -38,6 +39,8 @@ class Approval:
     labels: dict[str, str]
     asked: float
     expires: float | None
+    question: str | None
+    """If it is one, to be answered in words."""
 
 
 @dataclass(slots=True)
@@ -115,6 +118,7 @@ class RunInfo:
                     self.labels,
                     event.time,
                     data.get("expires"),
+                    question_in(data["tool"], data["arguments"]),
                 )
                 self.approvals[data["id"]], self.reason = asked, None
             case facts.ToolCalled.type | facts.ToolsRequested.type:

@@ -24,11 +24,14 @@ Context = Annotated[str | None, Option(metavar="JSON", help="For tools and instr
 Priority = Annotated[Literal["high", "normal", "low"] | None, Option(help="By default normal, and low for a batch.")]
 
 
-def details(user: str | None, label: list[str] | None, context: str | None, priority: str | None) -> dict[str, Any]:
+def labels_in(label: list[str] | None) -> dict[str, str]:
     if bad := [each for each in label or () if "=" not in each]:
         fail(f"Write the label {bad[0]!r} as KEY=VALUE.")
-    labels = dict(each.split("=", 1) for each in label or ())
-    given = {"user": user, "labels": labels, "context": json_option(context, "--context")}
+    return dict(each.split("=", 1) for each in label or ())
+
+
+def details(user: str | None, label: list[str] | None, context: str | None, priority: str | None) -> dict[str, Any]:
+    given = {"user": user, "labels": labels_in(label), "context": json_option(context, "--context")}
     return given | ({"priority": priority} if priority else {})
 
 
@@ -60,6 +63,10 @@ async def submit(
         float | None, Option(metavar="USD", help="The most that the run, or the batch, may cost.")
     ] = None,
     output_schema: Annotated[str | None, Option(metavar="JSON", help="A JSON Schema for the answer.")] = None,
+    skill: Annotated[list[str] | None, Option(metavar="NAME", help="Load this skill. Repeat it for more.")] = None,
+    if_busy: Annotated[
+        Literal["queue", "reject", "interrupt", "steer"] | None, Option(help="If its session has a run in progress.")
+    ] = None,
     wait: Annotated[bool, Option("--wait", help="Print the answer instead of the id.")] = False,
     as_json: Json = False,
 ) -> None:
@@ -69,6 +76,7 @@ async def submit(
     options = details(user, label, context, priority)
     options.update(model=model, budgets=None if budget is None else Budget(usd=budget))
     options.update(output=json_option(output_schema, "--output-schema"))
+    options.update({"skills": skill or []}, **{"if_busy": if_busy} if if_busy else {})
     options.update(id=id, attachments=attach or (), deadline=deadline, delay=delay, at=at)
     if (text is None) == (file is None) or (file and session):
         fail("Give the input, or else --from FILE, which takes no --session.")
