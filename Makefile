@@ -4,13 +4,16 @@ VENV := .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: demo test check format test-install test-model chaos chaos-short bench bench-backlog bench-budgets
+.PHONY: demo test check format test-heavy test-install test-model chaos chaos-short bench bench-backlog bench-budgets
 
 demo: $(READY)
 	$(BIN)/trouper demo
 
 test: $(READY)
 	$(BIN)/pytest -n 3 $(ARGS)
+
+test-heavy: $(READY)
+	$(BIN)/pytest -n 3 -m heavy $(ARGS)
 
 test-install: $(READY)
 	$(BIN)/pytest -n 2 -m install

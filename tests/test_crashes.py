@@ -1,7 +1,6 @@
 """Real processes, killed and frozen."""
 
 import asyncio
-import json
 import random
 import signal
 from collections import Counter
@@ -13,7 +12,7 @@ import trouper
 from tests.apps.shop import Append, Log, Read
 from tests.support.effects import effects, release
 from tests.support.processes import APPS
-from tests.support.waiting import first, types, until
+from tests.support.waiting import first, until
 
 UNKNOWN = "its outcome is unknown"
 
@@ -75,53 +74,6 @@ async def test_200_runs_survive_random_kills_and_freezes(hasty, client, processe
 
 async def no_backlog(client):
     return not await client.backlog()
-
-
-# A run of `charge a; fetch b` with a reply_to takes this many writes: beside the agent, and with a toolset.
-WRITES = {"shop": 7, "front": 19}
-POINTS = [
-    (name, f"{when}:{n}") for name, count in WRITES.items() for n in range(1, count + 1) for when in ("before", "after")
-]
-
-
-@pytest.mark.parametrize(("name", "point"), POINTS)
-async def test_a_run_survives_a_crash_at_each_journal_write(
-    hasty, client, plain, namespace, processes, serve, name, point
-):
-    from tests.apps import shop
-
-    doomed = await processes.worker("crashing.py", CRASH=point)
-    answers = await plain.subscribe("answers." + namespace)
-    task = {"input": "charge a; fetch b", "id": "r", "reply_to": answers.subject}
-    await plain.request(f"{namespace}.task.{name}", json.dumps(task).encode())
-    assert (await doomed.finished()).code == -signal.SIGKILL
-    await serve(shop.shop, shop.front, shop.till)
-
-    answer = json.loads((await answers.next_msg(60)).data)
-    charged, fetched = answer["output"].split("; ")
-    assert (answer["status"], fetched) == ("completed", "fetched b")
-    assert (
-        effects().count("charge a") == 1
-        if charged == "charged a"
-        else effects().count("charge a") <= 1 and UNKNOWN in charged
-    )
-    assert len({line for line in effects() if line.startswith("fetch")}) == 1  # One idempotency key.
-    seen = Counter(await types(client.run(answer["run_id"])))
-    assert (seen["llm.call.after"], seen["agent.run.after"]) == (3, 1)
-    assert len(effects("bought")) <= 3 + seen["llm.call.error"] <= 4  # Only a call in flight is bought twice.
-    await until(lambda: no_backlog(client))
-
-
-@pytest.mark.parametrize("name", WRITES)
-async def test_the_crash_points_cover_every_write(client, bus, plain, namespace, serve, name):
-    from tests.apps import shop
-
-    async with trouper.Worker(shop.shop, shop.front, shop.till):
-        answers = await plain.subscribe("answers." + namespace)
-        task = {"input": "charge a; fetch b", "reply_to": answers.subject}
-        await plain.request(f"{namespace}.task.{name}", json.dumps(task).encode())
-        await answers.next_msg(60)
-    assert await bus.journal.end() == WRITES[name]
 
 
 @pytest.mark.parametrize("agent", ["shop", "front"])

@@ -55,6 +55,12 @@ async def test_a_tool_that_always_kills_its_worker_is_singled_out_and_can_be_red
     assert await client.dead_letters() == []
 
 
+async def test_a_hook_that_always_kills_its_worker_is_given_up(client, supervised):
+    run = await client.submit("steered", "Go", labels={"fatal": "yes"})
+    await supervised(app="steered.py", TROUPER_LEASE="0.1")
+    assert ("died 5 times in a row during a hook" in (await run.result()).error, effects()) == (True, [])
+
+
 async def test_neighbours_whose_calls_outlast_every_trial_are_not_blamed(client, supervised):
     runs = [await client.submit("shop", text) for text in ("linger 4", "linger 4", "implode", "linger 4")]
     await supervised(TROUPER_LEASE="0.1")

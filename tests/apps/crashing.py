@@ -1,10 +1,11 @@
-"""The shop, in a process that dies at one journal write: CRASH is `before:N` or `after:N`."""
+"""The shop and the steered agent, in a process that dies at one journal write: CRASH is `before:N` or `after:N`."""
 
 import itertools
 import os
 import signal
 
 from shop import front, shop, till  # noqa: F401
+from steered import far, steered  # noqa: F401
 
 from trouper.bus.journal import Journal
 
