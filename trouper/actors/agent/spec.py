@@ -4,7 +4,6 @@ import inspect
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from os import PathLike
 from typing import Any, ClassVar, Self
 
 from cachetools import LRUCache
@@ -19,7 +18,8 @@ from trouper.actors.history.strategies import DEFAULT
 from trouper.actors.history.strategy import Strategy
 from trouper.actors.hooks.plugin import HookSource, Plugin, ToolSource, flattened
 from trouper.actors.plugins.loading import plugin_of
-from trouper.actors.plugins.skills import Skill, Skills, skills_plugin
+from trouper.actors.plugins.plans import PlanMode, reminder
+from trouper.actors.plugins.skills import Shelf, Skills, skills_in
 from trouper.actors.runs.task import Brief, Task
 from trouper.actors.tools.context import Types
 from trouper.actors.tools.tool import listed
@@ -115,11 +115,10 @@ class AgentSpec:
         self.history = history
         self.hooks = own.hooks
         self.plugins = listed(plugins, owner)
-        self.skills = skills if isinstance(skills, str | PathLike | Skill) else tuple(skills)
+        self.skills = tuple(skills_in(skills))
         if not isinstance(history, Strategy):
             raise UsageError(f"The history of {name!r} must be a strategy, such as trouper.history.Window(20).")
         self.types = Types(context, state or history.state)
-        extras = [*map(plugin_of, self.plugins), *skills_plugin(self.skills), Plugin("history", tools=history.tools)]
         if not isinstance(limits, Limits):
             raise UsageError(f"The limits of {name!r} must be a Limits, such as Limits(steps=200).")
         try:
@@ -128,6 +127,11 @@ class AgentSpec:
             raise UsageError(f"`input` and `context` of {name!r} must be types that pydantic knows.") from None
         _check_state(self.types.state, name)
 
+        extras = [*map(plugin_of, self.plugins), Plugin("history", tools=history.tools)]
+        if self.skills:
+            extras.append(Shelf(self.skills, [each for plugin in (own, *extras) for each in plugin.tools]))
+        if any(isinstance(each, PlanMode) for each in extras):
+            extras.append(reminder(limits.steps, limits.repairs))
         self.kit = Kit(name, [own, *extras])
         for toolset in self.kit.toolsets.values():
             toolset.types[name] = self.types

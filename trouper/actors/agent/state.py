@@ -14,7 +14,7 @@ from trouper.actors.hooks.facts import HooksCalled, HooksLost, HooksReturned
 from trouper.actors.kernel.behavior import Fact
 from trouper.actors.runs import state
 from trouper.actors.runs.facts import Ended, RunStarted
-from trouper.actors.tools.notebook import FOR_THE_RUN, Page
+from trouper.actors.tools.notebook import FOR_THE_RUN, SKILLS, Page
 from trouper.actors.tools.tool import ToolSpec
 from trouper.bus.address import Address
 from trouper.providers.messages import AssistantMessage, Message, ToolCall, ToolMessage, Usage, UserMessage
@@ -27,7 +27,6 @@ REJECTED = "rejected"  # That of one whose reply a hook or a strategy has turned
 MODEL, HOOKS = "", "()"  # Their names among those of the tools.
 IN_DOUBT = "while this call ran, so its outcome is unknown: it may or may not have taken effect."
 UNKNOWN = f"The worker was lost {IN_DOUBT}"
-SKILLS = f"{FOR_THE_RUN}skills"  # The page of those that the caller has invoked.
 _RESULTS_IN_A_BATCH = 4  # Together, the results of one reply get the room of so many.
 
 

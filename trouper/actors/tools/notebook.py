@@ -15,6 +15,7 @@ Pages: TypeAlias = Mapping[str, Page]
 STATE, INSTRUCTIONS = "state", "instructions"
 FOR_THE_RUN = "run."
 """A page whose name begins so is blank again in the next run, unless that is a retry."""
+SKILLS = f"{FOR_THE_RUN}skills"  # The page of those that the caller has invoked.
 
 
 class Notebook:
