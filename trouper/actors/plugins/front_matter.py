@@ -9,20 +9,19 @@ from typing import Any
 from trouper.actors.plugins.text_files import read_text
 from trouper.errors import UsageError
 
-_FENCE = re.compile(r"^[^\S\n]?-{3,}[^\S\n]*$", re.MULTILINE)
-_UNQUOTED_DESCRIPTION = re.compile(r"""^description *:[ \t]*([^\s"'|>].*(?:\n+[ \t].*)*)""", re.MULTILINE)
+_FENCE = re.compile(r"^ ?-{3,}$", re.MULTILINE)
+_UNQUOTED_DESCRIPTION = re.compile(r"""^description *:(?:\n* )*([^\s"'|>].*(?:\n+ .*)*)""", re.MULTILINE)
 
 
 def read_front_matter(file: Path) -> tuple[dict[str, Any], str]:
     """The fields, whose scalars are all text, and the body."""
     import yaml
 
-    text = read_text(file)
+    text = "\n".join(each.rstrip() for each in read_text(file).split("\n"))
     parts = _FENCE.split(text.lstrip(), maxsplit=2)
     if len(parts) < 3 or parts[0]:
         raise UsageError(f"{file} must begin with its name and description, between two lines that hold `---`.")
-    lines = (each.replace("\xa0", " ").expandtabs(2).rstrip() for each in parts[1].split("\n"))
-    front = _UNQUOTED_DESCRIPTION.sub(_quoted, textwrap.dedent("\n".join(lines)))
+    front = _UNQUOTED_DESCRIPTION.sub(_quoted, textwrap.dedent(parts[1].replace("\xa0", " ").expandtabs(2)))
     try:
         fields = yaml.load(front, yaml.BaseLoader) or {}
     except (yaml.YAMLError, RecursionError) as error:
@@ -38,4 +37,4 @@ def read_front_matter(file: Path) -> tuple[dict[str, Any], str]:
 def _quoted(description: re.Match[str]) -> str:
     """It is prose, in which YAML would refuse a colon and drop what follows a `#`. Line numbers stay as they were."""
     prose = " ".join(description[1].split())
-    return f"description: {json.dumps(prose, ensure_ascii=False)}" + "\n" * description[1].count("\n")
+    return f"description: {json.dumps(prose, ensure_ascii=False)}" + "\n" * description[0].count("\n")
