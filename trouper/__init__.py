@@ -4,12 +4,16 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from trouper.actors.agent.instructions import project_instructions
     from trouper.actors.agent.spec import Limits
     from trouper.actors.budgets.budget import Budget, RateLimit
     from trouper.actors.custom.actor import Actor, ActorContext, handler
     from trouper.actors.hooks.hook import Hook, HookEvent, hook
     from trouper.actors.hooks.plugin import Plugin
     from trouper.actors.kernel.dead import DeadLetter
+    from trouper.actors.plugins.plans import PlanMode
+    from trouper.actors.plugins.skills import Skill
+    from trouper.actors.plugins.todo import Plan
     from trouper.actors.runs.result import Result, RunFailed, RunWaiting
     from trouper.actors.subscriptions import subscribe
     from trouper.actors.supervisor.spec import Supervisor
@@ -66,6 +70,8 @@ __all__ = [
     "Model",
     "ModelError",
     "NotFound",
+    "Plan",
+    "PlanMode",
     "Plugin",
     "Price",
     "RateLimit",
@@ -75,6 +81,7 @@ __all__ = [
     "RunFailed",
     "RunInfo",
     "RunWaiting",
+    "Skill",
     "StoreFull",
     "Supervisor",
     "SyncClient",
@@ -90,6 +97,7 @@ __all__ = [
     "connect",
     "handler",
     "hook",
+    "project_instructions",
     "remote",
     "subscribe",
     "tool",
@@ -101,6 +109,10 @@ _HOMES = {
     "actors.budgets.budget": ("Budget", "RateLimit"),
     "actors.hooks.hook": ("Hook", "HookEvent", "hook"),
     "actors.hooks.plugin": ("Plugin",),
+    "actors.agent.instructions": ("project_instructions",),
+    "actors.plugins.plans": ("PlanMode",),
+    "actors.plugins.skills": ("Skill",),
+    "actors.plugins.todo": ("Plan",),
     "actors.kernel.dead": ("DeadLetter",),
     "actors.subscriptions": ("subscribe",),
     "actors.supervisor.spec": ("Supervisor",),

@@ -60,10 +60,11 @@ class Consulting:
 
     async def _consult_on_ending(self, turn: Turn, ending: dict[str, Any], points: list[str], _: Report) -> Decisions:
         errand, retry = self._scene.errand(turn.id, turn.start), None
+        has_room = turn.repairs < self._scene.limits.repairs and turn.steps + 2 <= self._scene.limits.steps
         for point in points:
             status = ending["status"]
             value = None if point == _AFTER else ending.get("error" if point.endswith("error") else "output")
-            ruling = await errand.consult(point, value)
+            ruling = await errand.consult(point, value, may_retry=status == "completed" and has_room and not turn.final)
             if status == "cancelled" or (status == "failed") != point.endswith("error"):
                 continue  # It is too late to decide anything.
             retry = ruling.reason if ruling.action == "retry" else retry

@@ -124,7 +124,8 @@ class Errand:
             return Ruling(value)
         turn, attachments = self._scene.state.turn, about.pop("attachments", [])
         step = turn.steps + point.startswith(("llm.", "agent.step.before")) if turn and turn.id == self._run_id else 0
-        ruling = await consult(hooks, HookEvent(point, self.ctx, value, tool, step, attachments, _about=about))
+        event = HookEvent(point, self.ctx, value, tool, step, attachments, about.pop("may_retry", False), _about=about)
+        ruling = await consult(hooks, event)
         self._facts += ruling.facts
         return ruling
 

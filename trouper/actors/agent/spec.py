@@ -18,7 +18,6 @@ from trouper.actors.history.strategies import DEFAULT
 from trouper.actors.history.strategy import Strategy
 from trouper.actors.hooks.plugin import HookSource, Plugin, ToolSource, flattened
 from trouper.actors.plugins.loading import plugin_of
-from trouper.actors.plugins.plans import PlanMode, reminder
 from trouper.actors.plugins.skills import Shelf, Skills, skills_in
 from trouper.actors.runs.task import Brief, Task
 from trouper.actors.tools.context import Types
@@ -130,8 +129,6 @@ class AgentSpec:
         extras = [*map(plugin_of, self.plugins), Plugin("history", tools=history.tools)]
         if self.skills:
             extras.append(Shelf(self.skills, [each for plugin in (own, *extras) for each in plugin.tools]))
-        if any(isinstance(each, PlanMode) for each in extras):
-            extras.append(reminder(limits.steps, limits.repairs))
         self.kit = Kit(name, [own, *extras])
         for toolset in self.kit.toolsets.values():
             toolset.types[name] = self.types

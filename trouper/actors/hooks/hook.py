@@ -69,6 +69,8 @@ class HookEvent:
     step: int = 0
     attachments: list[Attachment] = field(default_factory=list)
     """Of the input, at `agent.run.before`. They may be changed too."""
+    may_retry: bool = False
+    """At `agent.run.after`: the answer is the model's, and the run's limits leave room to act on a retry."""
     decision: Decision | None = None
     _about: dict[str, Any] = field(default_factory=dict, repr=False)
 

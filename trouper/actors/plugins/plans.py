@@ -4,7 +4,6 @@ import math
 import time
 from collections.abc import Collection
 from dataclasses import replace
-from itertools import takewhile
 from typing import Annotated
 
 from pydantic import BaseModel, Field, StringConstraints
@@ -17,7 +16,6 @@ from trouper.actors.tools.notebook import Pages
 from trouper.actors.tools.signature import BadArguments
 from trouper.actors.tools.tool import ToolSpec, tool
 from trouper.errors import UsageError
-from trouper.providers.messages import AssistantMessage, ToolMessage, UserMessage
 
 _MOST_STEPS, _MOST_REMINDERS = 200, 2
 _PLANNING = (
@@ -86,6 +84,7 @@ class PlanMode(Plugin):
         hooks = [
             hook("llm.call.before", name="plan_mode", guard=True)(_offer_reads).only(_is_planning),
             hook("tool.call.before", name="plan_mode", guard=True)(self._guard),
+            hook("agent.run.after", name="plan_mode")(_remind).only(_has_open_steps),
         ]
         super().__init__("plan", tools=[self._propose, update_plan], hooks=hooks)
 
@@ -121,21 +120,13 @@ async def _offer_reads(event: HookEvent) -> None:
     event.request = replace(event.request, tools=tools)
 
 
-def reminder(steps: int, repairs: int) -> Plugin:
-    """For a model that answers with steps still open. It knows the agent's limits, past which a retry fails the run."""
+def _has_open_steps(pages: Pages) -> bool:
+    return not _is_planning(pages) and bool(Plan.of(pages[PLAN]).open)
 
-    async def remind(event: HookEvent) -> None:
-        page = event.ctx.page(PLAN)
-        if event.output is None or page.get("reminders", 0) >= _MOST_REMINDERS or event.step + 2 > steps:
-            return
-        since_a_call = [*takewhile(lambda each: not isinstance(each, ToolMessage), reversed(await event.ctx.history()))]
-        is_the_models = since_a_call and isinstance(since_a_call[0], AssistantMessage)  # Not a final tool's.
-        if is_the_models and sum(isinstance(each, UserMessage) and each.is_feedback for each in since_a_call) < repairs:
-            page["reminders"] = page.get("reminders", 0) + 1
-            numbers = ", ".join(str(each.number) for each in Plan.of(page).open)
-            event.retry(f"These steps of your plan are open: {numbers}. Do them or skip them, and call `update_plan`.")
 
-    def has_open_steps(pages: Pages) -> bool:
-        return not _is_planning(pages) and bool(Plan.of(pages[PLAN]).open)
-
-    return Plugin("plan reminder", hooks=hook("agent.run.after", name="plan_mode")(remind).only(has_open_steps))
+async def _remind(event: HookEvent) -> None:
+    page = event.ctx.page(PLAN)
+    if event.may_retry and page.get("reminders", 0) < _MOST_REMINDERS:
+        page["reminders"] = page.get("reminders", 0) + 1
+        numbers = ", ".join(str(each.number) for each in Plan.of(page).open)
+        event.retry(f"These steps of your plan are open: {numbers}. Do them or skip them, and call `update_plan`.")
