@@ -48,7 +48,7 @@ class Conversation:
         rest = self.messages[until:]
         if clip is not None:
             rest = [replace(m, text=clipped(m.text, clip)) if isinstance(m, ToolMessage) else m for m in rest]
-        task = [self.messages[self.task]] if self.task < until else []
+        task = [m for m in self.messages[self.task : until] if isinstance(m, UserMessage) and not m.is_feedback]
         self.task = len(first) + max(self.task - until, 0)
         self.keep([*first, *task, *rest])
 
