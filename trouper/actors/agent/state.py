@@ -161,8 +161,8 @@ class SessionState(state.RunsState[Turn]):
     def _open(self, start: RunStarted, earlier: Turn | None) -> Turn:
         turn = Turn(start, said=[task := UserMessage(as_text(start.input), start.attachments)])
         if earlier:
-            moved = set(map(id, earlier.said))
-            self.conversation.keep([each for each in self.messages if id(each) not in moved])
+            moved = {getattr(each, "call_id", id(each)) for each in earlier.said}  # A clipped result is a copy.
+            self.conversation.keep([each for each in self.messages if getattr(each, "call_id", id(each)) not in moved])
         elif self.pages:
             self.pages = {name: page for name, page in self.pages.items() if not name.startswith(FOR_THE_RUN)}
         self.pages |= {SKILLS: dict.fromkeys(start.skills, True)} if start.skills else {}
