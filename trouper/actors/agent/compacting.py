@@ -12,7 +12,7 @@ MOST_OVERFLOWS = 4  # In one step.
 
 def history(scene: Scene, turn: Turn, model: LanguageModel) -> History:
     conversation = scene.state.conversation
-    tokens = conversation.tokens() + (0 if conversation.measured[0] else scene.agent.framing_tokens)
+    tokens = conversation.tokens(scene.agent.framing_tokens)
     windows = (model.members[0].context_window, scene.state.windows.get(model.name))
     window = min(filter(None, windows), default=None)
     return History(conversation.messages, conversation.task, tokens, window, turn.overflows, turn.can_summarise)

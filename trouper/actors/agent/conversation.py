@@ -24,9 +24,12 @@ class Conversation:
     def keep(self, messages: list[Message]) -> None:
         self.messages, self.measured = messages, (0, 0)
 
-    def tokens(self) -> int:
-        count, reported = self.measured
-        return reported + sum(map(tokens.in_message, self.messages[count:]))
+    def tokens(self, framing: int) -> int:
+        """No message is estimated twice, even if the model reports no usage."""
+        count, known = self.measured
+        total = (known if count else framing) + sum(map(tokens.in_message, self.messages[count:]))
+        self.measured = len(self.messages), total
+        return total
 
     def boundary(self, until: int) -> int:
         """The nearest place to cut at. Earlier runs go whole, and the last call of this one stays."""
