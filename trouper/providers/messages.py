@@ -3,7 +3,7 @@
 import mimetypes
 from base64 import b64encode
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
 from typing import Any, Literal, Self, TypeAlias
@@ -129,6 +129,10 @@ class Request:
     options: Options = Options()  # noqa: RUF009
     output: dict[str, Any] | None = None
     """The JSON Schema that an answer must fit. Its root is an object."""
+    replies: int = field(default=0, compare=False)
+    """How often the model has replied since the user last spoke, shown in `messages` or not. It is not sent."""
+    summarises: bool = False
+    """It asks for a summary of the conversation, and is no step of it."""
 
 
 @dataclass(frozen=True, slots=True)

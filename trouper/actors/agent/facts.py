@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from trouper import patch
 from trouper.actors.kernel.behavior import Fact
@@ -34,6 +34,8 @@ class ModelReplied(RunFact, frozen=True):
     usage: Usage
     finish: Finish
     echo: dict[str, Any] | None
+    saw_all: bool = True
+    """False if the prompt was not the conversation as it stands, whose size `usage` then does not tell."""
 
 
 class ModelFailed(RunFact, frozen=True):
@@ -77,12 +79,16 @@ class Compacting(RunFact, frozen=True):
     until: int
     clip: int | None
     summarises: bool
+    draft: tuple[int, str] = Field(default=(0, ""), exclude=True)
+    """How many characters of them have been summed up so far, and as what."""
 
 
 class Summarised(RunFact, frozen=True):
     type = "history.summary.after"
     summary: str
     usage: Usage
+    reached: int | None = None
+    """If not all fitted one request: how many characters this sums up. The next request goes on from there."""
 
 
 class SummaryFailed(RunFact, frozen=True):

@@ -98,6 +98,7 @@ class Turn(state.Turn):
     listed: dict[str, bool] = field(default_factory=dict)  # Remote toolsets asked, and whether each has answered.
     final: facts.ToolReturned | None = None
     steered_by: list[str] = field(default_factory=list)
+    steered_at: int = 0  # The steps it had taken by then.
     consulting: str | None = None  # The point whose hooks are in flight.
     consultations: int = 0
     consulted: dict[str, int] = field(default_factory=dict)  # The last step at which each point's hooks were.
@@ -205,7 +206,7 @@ class SessionState(state.RunsState[Turn]):
                 turn.repairs = 0 if fact.tool_calls else turn.repairs
                 if fact.text or fact.tool_calls:  # Providers refuse an empty message.
                     self._say(turn, AssistantMessage(fact.text, fact.tool_calls, fact.thinking, fact.echo))
-                if fact.usage.input_tokens:
+                if fact.usage.input_tokens and fact.saw_all:
                     self.conversation.measured = (
                         len(self.messages),
                         fact.usage.total_tokens - fact.usage.reasoning_tokens,
@@ -226,6 +227,7 @@ class SessionState(state.RunsState[Turn]):
             case facts.Steered():
                 task = self.queue[fact.by]
                 turn.steered_by.append(fact.by)
+                turn.steered_at = turn.steps
                 self._say(turn, UserMessage(as_text(task.input), task.attachments))
             case _:
                 self._apply_to_history(turn, fact)
@@ -296,6 +298,10 @@ class SessionState(state.RunsState[Turn]):
             case facts.Compacting():
                 turn.is_cut = True
                 self.conversation.cut(fact.until, None, fact.clip)
+            case facts.Summarised() if fact.reached and turn.compacting:
+                turn.compacting = turn.compacting.model_copy(update={"draft": (fact.reached, fact.summary)})
+                turn.usage += fact.usage
+                turn.end_round()
             case facts.Summarised() | facts.SummaryFailed():
                 if isinstance(fact, facts.Summarised) and turn.compacting:
                     self.conversation.cut(turn.compacting.until, fact.summary, turn.compacting.clip)
