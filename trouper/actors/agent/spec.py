@@ -118,6 +118,8 @@ class AgentSpec:
         self.skills = skills if isinstance(skills, str | PathLike | Skill) else tuple(skills)
         if not isinstance(history, Strategy):
             raise UsageError(f"The history of {name!r} must be a strategy, such as trouper.history.Window(20).")
+        if state and history.state and state != history.state:
+            raise UsageError(f"{owner} and its history's strategy have different types of state. Leave out `state`.")
         self.types = Types(context, state or history.state)
         extras = [*map(plugin_of, self.plugins), *skills_plugin(self.skills), Plugin("history", tools=history.tools)]
         if not isinstance(limits, Limits):
