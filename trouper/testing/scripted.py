@@ -38,7 +38,8 @@ class ScriptedModel(LanguageModel):
     A step is text, a `call(...)`, a list of those, an exception to raise, or a function from the
     `Request` to any of them. A function in last place also gives every later reply.
 
-    The place in the script is read from the history, so a run that moves to another process carries on.
+    The place in the script is read from the request, so a run that moves to another process, or whose history
+    is cut, carries on. A request for a summary is answered by the step `summary`, and uses up no other.
     Tokens are counted as words. `delay` is the pause before each word. `requests` holds the latest.
     """
 
@@ -50,6 +51,7 @@ class ScriptedModel(LanguageModel):
         name: str = "scripted",
         price: Price | None = None,
         context_window: int | None = None,
+        summary: Step = "A scripted summary.",
     ) -> None:
         self.name = name
         self.price = price
@@ -57,6 +59,7 @@ class ScriptedModel(LanguageModel):
         self.requests: deque[Request] = deque(maxlen=_REMEMBERED)
         self.retries = retries
         self._steps = steps
+        self._summary = summary
         self._delay = delay
 
     async def attempt(self, request: Request, on_text: Callable[[str], None] | None = None) -> Reply:
@@ -64,7 +67,7 @@ class ScriptedModel(LanguageModel):
         self.requests.append(request)
         if self.context_window and _words_in(request) > self.context_window:
             raise ContextOverflow("The scripted model answered 400: the prompt is too long.", status=400)
-        step = self._step_for(request.messages)
+        step = self._summary if request.summarises else self._step_for(request)
         made = step(request) if callable(step) else step
         line = await made if inspect.isawaitable(made) else made
         if isinstance(line, Exception):
@@ -76,12 +79,13 @@ class ScriptedModel(LanguageModel):
                 on_text(word)
         return reply
 
-    def _step_for(self, messages: Sequence[Message]) -> Step:
+    def _step_for(self, request: Request) -> Step:
         place = 0
-        for message in reversed(messages):
+        for message in reversed(request.messages):
             if isinstance(message, UserMessage) and not message.is_feedback:
                 break
             place += isinstance(message, AssistantMessage)
+        place = max(place, request.replies)
         if place < len(self._steps):
             return self._steps[place]
         if self._steps and callable(self._steps[-1]):

@@ -46,6 +46,7 @@ class Outcome:
     retry: str | None = None
     cut_at: int = 0
     """The cap on output that the reply ran into, if that was set for a budget's sake."""
+    sent: Request | None = None
 
 
 class ModelCall:
@@ -75,7 +76,7 @@ class ModelCall:
         """Instructions, strategies and models may be the user's code, and raise anything."""
         outcome = self._outcome
         try:
-            request = planned if self._turn.compacting else await self._prompt(planned)
+            outcome.sent = request = planned if self._turn.compacting else await self._prompt(planned)
             before = await self.errand.consult("llm.call.before", request)
             if self._stands(before) and (reply := await self._reply(before, planned, notify)):
                 after = await self.errand.consult(_AFTER, reply, request=before.value if not before.action else request)
@@ -100,7 +101,7 @@ class ModelCall:
         if agent.makers:
             made = await instructions.made(agent.makers, self.errand.ctx)
             request = replace(request, instructions=instructions.joined([*made, *added.values()]))
-        if type(agent.history).prompt is not Strategy.prompt:
+        if compacting.writes_prompts(agent.history):
             self._source = "The history's strategy"
             history = compacting.history(self._scene, self._turn, self._model)
             request = agent.history.prompt(request, history, self.errand.ctx)
@@ -173,7 +174,7 @@ def _given(by_a_hook: Reply) -> Reply:
     return replace(by_a_hook, usage=Usage())
 
 
-def replied(turn: Turn, reply: Reply) -> facts.ModelReplied:
+def replied(turn: Turn, reply: Reply, saw_all: bool) -> facts.ModelReplied:
     # Providers reuse call ids, or send none. Ours is also the tool's idempotency key.
     calls = [
         ToolCall(id=f"call_{digest(f'{turn.id} {turn.steps} {n}')}", name=call.name, arguments=call.arguments)
@@ -187,4 +188,5 @@ def replied(turn: Turn, reply: Reply) -> facts.ModelReplied:
         usage=reply.usage,
         finish=reply.finish,
         echo=reply.echo,
+        saw_all=saw_all,
     )

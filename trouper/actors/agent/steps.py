@@ -3,11 +3,10 @@
 import random
 import time
 from collections.abc import Generator, Iterable
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from trouper.actors.agent import compacting, facts, spending
+from trouper.actors.agent import compacting, facts, spending, summarising
 from trouper.actors.agent.consulting import VETO
 from trouper.actors.agent.instructions import joined
 from trouper.actors.agent.model_call import ModelCall, Outcome, Outgrown, replied
@@ -15,7 +14,6 @@ from trouper.actors.agent.scene import Scene
 from trouper.actors.agent.state import OUTGROWN, REJECTED, Turn
 from trouper.actors.budgets.budget import scope_of
 from trouper.actors.budgets.facts import Answer
-from trouper.actors.history.strategy import History, Strategy
 from trouper.actors.kernel.behavior import Decision, Decisions, Fact, Interrupt, Report, Start
 from trouper.actors.runs.facts import RunParked
 from trouper.actors.tools.notebook import INSTRUCTIONS
@@ -30,7 +28,7 @@ from trouper.errors import (
     trace,
 )
 from trouper.providers.base import LanguageModel, summed_up
-from trouper.providers.messages import Reply, Request, Usage
+from trouper.providers.messages import Message, Reply, Request, Usage
 from trouper.providers.options import Options
 from trouper.providers.output import may_repair
 
@@ -45,6 +43,8 @@ class Steps:
         self._agent = scene.agent
         self._end = scene.end
         self._call: ModelCall | None = None
+        self._saw_all = True  # Of that call: its prompt is the conversation as it stands.
+        self._reached: int | None = None  # How far it sums the conversation up, if not to the end.
 
     def _model(self, turn: Turn) -> LanguageModel:
         return (self._agent.history.model if turn.compacting else None) or self._agent.model_for(turn.start)
@@ -52,19 +52,21 @@ class Steps:
     def start(self, turn: Turn, now: float) -> Decisions:
         try:
             (model := self._model(turn)).check()
-            is_settled = turn.is_cut or turn.compacting or turn.reservation
-            cut = None if is_settled else compacting.proposed(self._scene, turn, self._history(turn))
+            cut, shown = compacting.planned(self._scene, turn)
+            asked, self._reached = summarising.request(self._scene, turn, model) if turn.compacting else (None, None)
         except UsageError as error:
             yield from self._fail(turn, error=str(error))
             return
         if cut:
             yield cut
             return
+        self._saw_all = shown is None and not compacting.writes_prompts(self._agent.history)
         place = _place(turn, model)
         member, allowance = model.members[place], spending.Allowance()
+        request = asked or self._request(turn, member, shown)
         if (budgets := (*self._agent.budgets, *turn.start.budgets)) or turn.reservation:
             terms = spending.accounts(budgets, turn, self._agent.name, member.name)
-            wish = spending.Wish(turn, place, member, terms, partial(self._sized, turn, member), self._scene.script)
+            wish = spending.Wish(turn, place, member, terms, partial(self._sized, request), self._scene.script)
             try:
                 if (granted := (yield from spending.obtain(wish, now))) is None:
                     return
@@ -77,15 +79,10 @@ class Steps:
             run_id=turn.id, model=member.name, step=turn.steps + 1, summarises=bool(turn.compacting)
         )
         self._call = ModelCall(self._scene, turn, model, place, allowance)
-        yield Start(_effect_of(turn), partial(self._ask, turn, self._call, member))
+        yield Start(_effect_of(turn), partial(self._ask, turn, self._call, request))
 
-    def _history(self, turn: Turn) -> History:
-        return compacting.history(self._scene, turn, self._agent.model_for(turn.start))
-
-    def _request(self, turn: Turn, model: LanguageModel) -> Request:
+    def _request(self, turn: Turn, model: LanguageModel, shown: list[Message] | None) -> Request:
         state = self._scene.state
-        if turn.compacting:
-            return self._agent.history.summary_request(state.messages[: turn.compacting.until], self._history(turn))
         tools, options = [spec for spec, _ in self._scene.offered().values()], turn.start.model_options or _UNSET
         # A forced call would be forced again after its result, and the run could never answer.
         own = model.options.under(options)
@@ -94,13 +91,14 @@ class Steps:
             options = options.under(_UNFORCED)
         added = state.pages.get(INSTRUCTIONS)
         text = joined([self._agent.fixed_instructions, *added.values()]) if added else self._agent.fixed_instructions
-        return Request(state.messages.copy(), tools, text, options, self._scene.output(turn).wanted)
+        wanted = self._scene.output(turn).wanted
+        return Request(shown or state.messages.copy(), tools, text, options, wanted, turn.steps - turn.steered_at)
 
-    def _sized(self, turn: Turn, model: LanguageModel) -> tuple[Request, int]:
-        return self._request(turn, model), self._scene.state.growth or (_USUAL_GROWTH if self._agent.makers else 0)
+    def _sized(self, request: Request) -> tuple[Request, int]:
+        return request, self._scene.state.growth or (_USUAL_GROWTH if self._agent.makers else 0)
 
-    async def _ask(self, turn: Turn, call: ModelCall, model: LanguageModel, report: Report) -> Decisions:
-        return self._on_outcome(turn, call, await call.ask(self._request(turn, model), partial(report, None)))
+    async def _ask(self, turn: Turn, call: ModelCall, request: Request, report: Report) -> Decisions:
+        return self._on_outcome(turn, call, await call.ask(request, partial(report, None)))
 
     def _on_outcome(self, turn: Turn, call: ModelCall, outcome: Outcome) -> Decisions:
         if self._call is not call:  # The run was stopped in the meantime.
@@ -120,14 +118,14 @@ class Steps:
         elif isinstance(error := outcome.error, Outgrown):
             yield failed(error=str(error), cause=OUTGROWN, fall_to=call.place, growth=error.growth)
         elif error:
-            yield from self._on_error(turn, call.place, error, time.time(), usage)
+            yield from self._on_error(turn, call.place, error, time.time(), usage, outcome.sent)
         elif outcome.reply is None:
             problem = f"The reply outgrew the {outcome.cut_at:,} tokens reserved for it, so more is reserved."
             yield failed(error=problem, cause=OUTGROWN, fall_to=call.place, cut_at=outcome.cut_at)
         elif turn.compacting:
-            yield _summary_in(turn, outcome.reply)
+            yield summarising.outcome(turn, outcome.reply, self._reached)
         else:
-            yield replied(turn, outcome.reply)
+            yield replied(turn, outcome.reply, self._saw_all)
             if not outcome.reply.tool_calls:
                 yield from self._on_answer(turn, outcome.reply, outcome)
 
@@ -160,7 +158,15 @@ class Steps:
         else:
             yield from self._end(turn.id, "failed", **details)
 
-    def _on_error(self, turn: Turn, place: int, error: ModelError, now: float, usage: Usage | None = None) -> Decisions:
+    def _on_error(
+        self,
+        turn: Turn,
+        place: int,
+        error: ModelError,
+        now: float,
+        usage: Usage | None = None,
+        sent: Request | None = None,
+    ) -> Decisions:
         """First the other models, then quick retries, then parking while it may be an outage, then a dead letter."""
         model = self._model(turn)
         if turn.cut_at and isinstance(error, BadRequest):
@@ -177,9 +183,12 @@ class Steps:
         if (later := model.pick(place + 1)) is not None:
             yield failed(fall_to=later)
             return
-        if ContextOverflow.kind in (error.kind, *(each.cause for each in turn.round)) and (window := self._less(turn)):
-            yield failed(window=(model.name, window))
-            return
+        if sent and ContextOverflow.kind in (error.kind, *(each.cause for each in turn.round)):
+            if window := compacting.window_to_try(self._scene, turn, model, sent, self._saw_all):
+                yield failed(window=(model.name, window))
+                return
+            if isinstance(error, ContextOverflow) and not turn.compacting:
+                error.args = (f"{error} {compacting.advice(self._agent.history)}",)
         overall = summed_up([*(each.as_error() for each in turn.round), error], model.passed_over())
         pause = model.pause_after(overall, turn.failures + 1)
         yield failed(retry_at=None if pause is None else now + pause)
@@ -195,16 +204,6 @@ class Steps:
             yield from self._end(turn.id, "failed", **details)
         else:
             yield from self._end(turn.id, "failed", attempts=turn.failures, traceback=trace(error), **details)
-
-    def _less(self, turn: Turn) -> int | None:
-        """The window to try next after an overflow, if the strategy can do anything about it."""
-        seen = compacting.after_overflow(self._history(turn))
-        if turn.compacting or turn.overflows >= compacting.MOST_OVERFLOWS:
-            return None
-        with suppress(UsageError):
-            is_flexible = type(self._agent.history).prompt is not Strategy.prompt
-            return seen.window if is_flexible or compacting.proposed(self._scene, turn, seen) else None
-        return None
 
     def on_answer(self, turn: Turn | None, hold: str, answer: Answer, now: float) -> Decisions:
         """From an account."""
@@ -237,14 +236,6 @@ class Steps:
 
     def progress(self) -> Iterable[Fact]:
         return self._call.news() if self._call else ()
-
-
-def _summary_in(turn: Turn, reply: Reply) -> Fact:
-    if reply.text.strip() and reply.finish == "stop":
-        return facts.Summarised(run_id=turn.id, summary=reply.text, usage=reply.usage)
-    return facts.SummaryFailed(
-        run_id=turn.id, error=f"The summary is empty or unfinished ({reply.finish}).", usage=reply.usage
-    )
 
 
 def _place(turn: Turn, model: LanguageModel) -> int:
