@@ -34,7 +34,7 @@ def history(scene: Scene, turn: Turn, model: LanguageModel) -> History:
     return History(talk.messages, talk.task, size, window, turn.overflows, turn.can_summarise, framing, reply or 0)
 
 
-def planned(scene: Scene, turn: Turn) -> Plan:
+def proposed(scene: Scene, turn: Turn) -> Plan:
     """Raises `UsageError` if the strategy raises."""
     if turn.is_cut or turn.compacting:
         return None, None
@@ -59,7 +59,7 @@ def _plan(scene: Scene, turn: Turn, seen: History) -> Plan:
     return None, [*[first] * keeps_first, *shorter.messages]
 
 
-def window_to_try(scene: Scene, turn: Turn, model: LanguageModel, sent: Request, saw_all: bool) -> int | None:
+def window_to_try(scene: Scene, turn: Turn, model: LanguageModel, sent: Request, showed_all: bool) -> int | None:
     """After an overflow, if the next request would be smaller.
 
     The session keeps it, so it goes by what was refused: a task that is far too large must not shrink it.
@@ -67,7 +67,7 @@ def window_to_try(scene: Scene, turn: Turn, model: LanguageModel, sent: Request,
     if turn.overflows >= _MOST_OVERFLOWS:
         return None
     seen = history(scene, turn, model)
-    refused = seen.tokens if saw_all and not turn.compacting else tokens.in_request(sent)
+    refused = seen.tokens if showed_all else tokens.in_request(sent)
     window = max(min(refused * 3 // 4, seen.window or refused), 1)
     if turn.compacting or writes_prompts(scene.agent.history):
         return window

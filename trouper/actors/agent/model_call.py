@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from trouper.actors.agent import compacting, facts, instructions
+from trouper.actors.agent.prompting import Planned
 from trouper.actors.agent.scene import Scene
 from trouper.actors.agent.spending import Allowance
 from trouper.actors.agent.state import Turn
@@ -46,12 +47,15 @@ class Outcome:
     retry: str | None = None
     cut_at: int = 0
     """The cap on output that the reply ran into, if that was set for a budget's sake."""
-    sent: Request | None = None
 
 
 class ModelCall:
-    def __init__(self, scene: Scene, turn: Turn, model: LanguageModel, place: int, allowance: Allowance) -> None:
+    def __init__(
+        self, scene: Scene, turn: Turn, model: LanguageModel, place: int, allowance: Allowance, planned: Planned
+    ) -> None:
         self.place = place
+        self.planned = planned
+        self.sent: Planned | None = None  # As the instructions and the strategy have made it.
         self.errand = scene.errand(turn.id, turn.start)
         self._scene = scene
         self._turn = turn
@@ -72,11 +76,12 @@ class ModelCall:
             yield facts.ModelSaid(run_id=self._turn.id, text=text, offset=self._chars_told)
             self._pieces_told, self._chars_told = len(self._pieces), self._chars_told + len(text)
 
-    async def ask(self, planned: Request, notify: Callable[[], None]) -> Outcome:
+    async def ask(self, notify: Callable[[], None]) -> Outcome:
         """Instructions, strategies and models may be the user's code, and raise anything."""
-        outcome = self._outcome
+        outcome, planned = self._outcome, self.planned.request
         try:
-            outcome.sent = request = planned if self._turn.compacting else await self._prompt(planned)
+            request = planned if self._turn.compacting else await self._prompt(planned)
+            self.sent = self.planned if request is planned else self.planned._replace(request=request)
             before = await self.errand.consult("llm.call.before", request)
             if self._stands(before) and (reply := await self._reply(before, planned, notify)):
                 after = await self.errand.consult(_AFTER, reply, request=before.value if not before.action else request)

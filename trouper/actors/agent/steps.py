@@ -6,9 +6,8 @@ from collections.abc import Generator, Iterable
 from functools import partial
 from typing import Any
 
-from trouper.actors.agent import compacting, facts, spending, summarising
+from trouper.actors.agent import compacting, facts, prompting, spending, summarising
 from trouper.actors.agent.consulting import VETO
-from trouper.actors.agent.instructions import joined
 from trouper.actors.agent.model_call import ModelCall, Outcome, Outgrown, replied
 from trouper.actors.agent.scene import Scene
 from trouper.actors.agent.state import OUTGROWN, REJECTED, Turn
@@ -16,7 +15,6 @@ from trouper.actors.budgets.budget import scope_of
 from trouper.actors.budgets.facts import Answer
 from trouper.actors.kernel.behavior import Decision, Decisions, Fact, Interrupt, Report, Start
 from trouper.actors.runs.facts import RunParked
-from trouper.actors.tools.notebook import INSTRUCTIONS
 from trouper.errors import (
     BadRequest,
     BudgetSpent,
@@ -28,13 +26,10 @@ from trouper.errors import (
     trace,
 )
 from trouper.providers.base import LanguageModel, summed_up
-from trouper.providers.messages import Message, Reply, Request, Usage
-from trouper.providers.options import Options
+from trouper.providers.messages import Reply, Usage
 from trouper.providers.output import may_repair
 
 _SHORTEST_PARK, _LONGEST_PARK = 2, 300
-_USUAL_GROWTH = 500  # Tokens, for instructions that are made only when the call is.
-_UNSET, _UNFORCED = Options(), Options(tool_choice="auto")
 
 
 class Steps:
@@ -43,8 +38,6 @@ class Steps:
         self._agent = scene.agent
         self._end = scene.end
         self._call: ModelCall | None = None
-        self._saw_all = True  # Of that call: its prompt is the conversation as it stands.
-        self._reached: int | None = None  # How far it sums the conversation up, if not to the end.
 
     def _model(self, turn: Turn) -> LanguageModel:
         return (self._agent.history.model if turn.compacting else None) or self._agent.model_for(turn.start)
@@ -52,21 +45,19 @@ class Steps:
     def start(self, turn: Turn, now: float) -> Decisions:
         try:
             (model := self._model(turn)).check()
-            cut, shown = compacting.planned(self._scene, turn)
-            asked, self._reached = summarising.request(self._scene, turn, model) if turn.compacting else (None, None)
+            cut, shown = compacting.proposed(self._scene, turn)
+            if cut:
+                yield cut
+                return
+            planned = prompting.planned(self._scene, turn, model, place := _place(turn, model), shown)
         except UsageError as error:
             yield from self._fail(turn, error=str(error))
             return
-        if cut:
-            yield cut
-            return
-        self._saw_all = shown is None and not compacting.writes_prompts(self._agent.history)
-        place = _place(turn, model)
         member, allowance = model.members[place], spending.Allowance()
-        request = asked or self._request(turn, member, shown)
         if (budgets := (*self._agent.budgets, *turn.start.budgets)) or turn.reservation:
             terms = spending.accounts(budgets, turn, self._agent.name, member.name)
-            wish = spending.Wish(turn, place, member, terms, partial(self._sized, request), self._scene.script)
+            sized = partial(prompting.sized, self._scene, planned.request)
+            wish = spending.Wish(turn, place, member, terms, sized, self._scene.script)
             try:
                 if (granted := (yield from spending.obtain(wish, now))) is None:
                     return
@@ -78,27 +69,11 @@ class Steps:
         yield facts.ModelCalled(
             run_id=turn.id, model=member.name, step=turn.steps + 1, summarises=bool(turn.compacting)
         )
-        self._call = ModelCall(self._scene, turn, model, place, allowance)
-        yield Start(_effect_of(turn), partial(self._ask, turn, self._call, request))
+        self._call = ModelCall(self._scene, turn, model, place, allowance, planned)
+        yield Start(_effect_of(turn), partial(self._ask, turn, self._call))
 
-    def _request(self, turn: Turn, model: LanguageModel, shown: list[Message] | None) -> Request:
-        state = self._scene.state
-        tools, options = [spec for spec, _ in self._scene.offered().values()], turn.start.model_options or _UNSET
-        # A forced call would be forced again after its result, and the run could never answer.
-        own = model.options.under(options)
-        may_end_so = (each.final and own.tool_choice in ("required", each.name) for each in tools)
-        if own.forces_a_call and turn.last_calls and not any(may_end_so):
-            options = options.under(_UNFORCED)
-        added = state.pages.get(INSTRUCTIONS)
-        text = joined([self._agent.fixed_instructions, *added.values()]) if added else self._agent.fixed_instructions
-        wanted = self._scene.output(turn).wanted
-        return Request(shown or state.messages.copy(), tools, text, options, wanted, turn.steps - turn.steered_at)
-
-    def _sized(self, request: Request) -> tuple[Request, int]:
-        return request, self._scene.state.growth or (_USUAL_GROWTH if self._agent.makers else 0)
-
-    async def _ask(self, turn: Turn, call: ModelCall, request: Request, report: Report) -> Decisions:
-        return self._on_outcome(turn, call, await call.ask(request, partial(report, None)))
+    async def _ask(self, turn: Turn, call: ModelCall, report: Report) -> Decisions:
+        return self._on_outcome(turn, call, await call.ask(partial(report, None)))
 
     def _on_outcome(self, turn: Turn, call: ModelCall, outcome: Outcome) -> Decisions:
         if self._call is not call:  # The run was stopped in the meantime.
@@ -118,14 +93,14 @@ class Steps:
         elif isinstance(error := outcome.error, Outgrown):
             yield failed(error=str(error), cause=OUTGROWN, fall_to=call.place, growth=error.growth)
         elif error:
-            yield from self._on_error(turn, call.place, error, time.time(), usage, outcome.sent)
+            yield from self._on_error(turn, call.place, error, time.time(), usage, call.sent)
         elif outcome.reply is None:
             problem = f"The reply outgrew the {outcome.cut_at:,} tokens reserved for it, so more is reserved."
             yield failed(error=problem, cause=OUTGROWN, fall_to=call.place, cut_at=outcome.cut_at)
         elif turn.compacting:
-            yield summarising.outcome(turn, outcome.reply, self._reached)
+            yield summarising.outcome(turn, outcome.reply, call.planned.reached)
         else:
-            yield replied(turn, outcome.reply, self._saw_all)
+            yield replied(turn, outcome.reply, call.planned.shows_all)
             if not outcome.reply.tool_calls:
                 yield from self._on_answer(turn, outcome.reply, outcome)
 
@@ -165,7 +140,7 @@ class Steps:
         error: ModelError,
         now: float,
         usage: Usage | None = None,
-        sent: Request | None = None,
+        sent: prompting.Planned | None = None,
     ) -> Decisions:
         """First the other models, then quick retries, then parking while it may be an outage, then a dead letter."""
         model = self._model(turn)
@@ -184,7 +159,7 @@ class Steps:
             yield failed(fall_to=later)
             return
         if sent and ContextOverflow.kind in (error.kind, *(each.cause for each in turn.round)):
-            if window := compacting.window_to_try(self._scene, turn, model, sent, self._saw_all):
+            if window := compacting.window_to_try(self._scene, turn, model, sent.request, sent.shows_all):
                 yield failed(window=(model.name, window))
                 return
             if isinstance(error, ContextOverflow) and not turn.compacting:
