@@ -1,12 +1,16 @@
 """What a model is shown of a long conversation. The model is scripted, and counts words as tokens."""
 
 import asyncio
+import json
 import re
 
 import pytest
+from aiohttp import web
 
+from tests.support.provider import answers
 from tests.support.waiting import first
-from trouper import Agent, Budget, Limits, ModelError, RunFailed, UsageError, hook, tool
+from tests.support.wires import PROVIDERS, Said, check, model_of, replies, script
+from trouper import Agent, Budget, Limits, ModelError, RunFailed, UsageError, Worker, hook, tool
 from trouper.errors import ContextOverflow
 from trouper.history import Cut, Full, Strategy, Summary, TokenBudget, Window, recall
 from trouper.providers import tokens
@@ -209,6 +213,53 @@ async def test_approval_and_a_guard_on_output_leave_a_history_that_goes_on(clien
     assert (await run.result()).status == "failed"
     assert (await (await client.submit(agent, "Hi", session="s")).result()).output == "Hello"
     assert "Secret" not in text_of(model.requests[-1])
+
+
+@pytest.mark.parametrize("protocol", PROVIDERS)
+async def test_every_protocol_takes_a_summary_and_what_is_left_after_it(provider, protocol):
+    model = model_of(protocol, provider, reasoning_effort="low")
+    step = replies("", [("page", {"number": 1}), ("page", {"number": 2})], "Hm.", "signed")
+    provider.script = [step, step, replies("Digest."), replies("Done.")]
+    assert (await agent_with(model, history=Summary(messages=5)).arun(TASK)).output == "Done."
+    for body in provider.bodies:
+        check(protocol, body, model.name)
+    assert [json.dumps(provider.bodies[-1]).count(each) for each in ("Digest.", TASK, "end1.")] == [1, 1, 1]
+
+
+async def test_a_thought_that_a_cancel_cuts_short_is_not_sent_back(provider, client, serve):
+    async def thinks(request):
+        await (response := web.StreamResponse(headers={"content-type": "text/event-stream"})).prepare(request)
+        for event in script("anthropic", Said(thinking="Unfinished Unfinished"))[1][:3]:
+            await response.write(f"data: {json.dumps(event)}\n\n".encode())
+        await run.cancel()
+        await run.result()
+        return response
+
+    provider.script = [thinks, replies("Hello")]
+    run = await client.submit(agent := agent_with(model_of("anthropic", provider)), TASK, session="s")
+    await serve(agent)
+    assert (await run.result()).status == "cancelled"
+    assert (await (await client.submit(agent, "Hi", session="s")).result()).output == "Hello"
+    check("anthropic", provider.bodies[1], agent.model.name)
+    assert "Unfinished" not in json.dumps(provider.bodies[1])
+
+
+async def test_signed_empty_and_redacted_reasoning_returns_unchanged_from_another_worker(provider, client):
+    blocks = [
+        {"type": "thinking", "thinking": "Hm.", "signature": "one"},
+        {"type": "thinking", "thinking": "", "signature": "two"},
+        {"type": "redacted_thinking", "data": "three"},
+    ]
+    use = {"type": "tool_use", "id": "x", "name": "page", "input": {"number": 1}}
+    provider.script = [answers({"content": [*blocks, use], "stop_reason": "tool_use"}), replies("Done.")]
+    model = model_of("anthropic", provider, reasoning_effort="low", stream=False)
+    async with Worker(agent := Agent("a", model=model, tools=[tool(page, approval=True)])):
+        run = await client.submit(agent, TASK)
+        asked = await first(run.stream(), "approval.before")
+    async with Worker(agent):
+        await client.approve(asked.data["request_id"])
+        assert (await run.result()).output == "Done."
+    assert provider.bodies[1]["messages"][1]["content"][:3] == blocks
 
 
 async def test_a_strategy_that_raises_fails_its_run_and_one_whose_summary_does_goes_on():

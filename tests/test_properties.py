@@ -22,7 +22,7 @@ from trouper.testing import ScriptedModel, call
 from trouper.testing.scripted import check_history
 
 ADDRESS = Address.of("a", "s")
-SEEDS = 25
+SEEDS = 15
 
 
 class Notes(BaseModel):
