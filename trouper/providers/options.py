@@ -83,7 +83,8 @@ class Options(BaseModel, frozen=True, extra="forbid", hide_input_in_errors=True)
     @property
     def most_output(self) -> int | None:
         """The user's cap on a reply, however it is given."""
-        body = self.extra_body or {}
+        if not (body := self.extra_body):
+            return self.max_tokens
         holders = [body, *(each for key in _HOLDERS if isinstance(each := body.get(key), dict))]
         caps = [cap for holder in holders for key in _CAPS if isinstance(cap := holder.get(key), int | float)]
         return int(max([*caps, self.max_tokens or 0])) or None
