@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from trouper.actors.agent import compacting, facts, instructions
+from trouper.actors.agent.prompting import Planned
 from trouper.actors.agent.scene import Scene
 from trouper.actors.agent.spending import Allowance
 from trouper.actors.agent.state import Turn
@@ -49,8 +50,12 @@ class Outcome:
 
 
 class ModelCall:
-    def __init__(self, scene: Scene, turn: Turn, model: LanguageModel, place: int, allowance: Allowance) -> None:
+    def __init__(
+        self, scene: Scene, turn: Turn, model: LanguageModel, place: int, allowance: Allowance, planned: Planned
+    ) -> None:
         self.place = place
+        self.planned = planned
+        self.sent: Planned | None = None  # As the instructions and the strategy have made it.
         self.errand = scene.errand(turn.id, turn.start)
         self._scene = scene
         self._turn = turn
@@ -71,11 +76,12 @@ class ModelCall:
             yield facts.ModelSaid(run_id=self._turn.id, text=text, offset=self._chars_told)
             self._pieces_told, self._chars_told = len(self._pieces), self._chars_told + len(text)
 
-    async def ask(self, planned: Request, notify: Callable[[], None]) -> Outcome:
+    async def ask(self, notify: Callable[[], None]) -> Outcome:
         """Instructions, strategies and models may be the user's code, and raise anything."""
-        outcome = self._outcome
+        outcome, planned = self._outcome, self.planned.request
         try:
             request = planned if self._turn.compacting else await self._prompt(planned)
+            self.sent = self.planned if request is planned else self.planned._replace(request=request)
             before = await self.errand.consult("llm.call.before", request)
             if self._stands(before) and (reply := await self._reply(before, planned, notify)):
                 after = await self.errand.consult(_AFTER, reply, request=before.value if not before.action else request)
@@ -100,7 +106,7 @@ class ModelCall:
         if agent.makers:
             made = await instructions.made(agent.makers, self.errand.ctx)
             request = replace(request, instructions=instructions.joined([*made, *added.values()]))
-        if type(agent.history).prompt is not Strategy.prompt:
+        if compacting.writes_prompts(agent.history):
             self._source = "The history's strategy"
             history = compacting.history(self._scene, self._turn, self._model)
             request = agent.history.prompt(request, history, self.errand.ctx)
@@ -173,7 +179,7 @@ def _given(by_a_hook: Reply) -> Reply:
     return replace(by_a_hook, usage=Usage())
 
 
-def replied(turn: Turn, reply: Reply) -> facts.ModelReplied:
+def replied(turn: Turn, reply: Reply, saw_all: bool) -> facts.ModelReplied:
     # Providers reuse call ids, or send none. Ours is also the tool's idempotency key.
     calls = [
         ToolCall(id=f"call_{digest(f'{turn.id} {turn.steps} {n}')}", name=call.name, arguments=call.arguments)
@@ -187,4 +193,5 @@ def replied(turn: Turn, reply: Reply) -> facts.ModelReplied:
         usage=reply.usage,
         finish=reply.finish,
         echo=reply.echo,
+        saw_all=saw_all,
     )

@@ -117,6 +117,8 @@ class AgentSpec:
         self.skills = tuple(skills_in(skills))
         if not isinstance(history, Strategy):
             raise UsageError(f"The history of {name!r} must be a strategy, such as trouper.history.Window(20).")
+        if state and history.state and state != history.state:
+            raise UsageError(f"{owner} and its history's strategy have different types of state. Leave out `state`.")
         self.types = Types(context, state or history.state)
         if not isinstance(limits, Limits):
             raise UsageError(f"The limits of {name!r} must be a Limits, such as Limits(steps=200).")
