@@ -54,7 +54,8 @@ async def consult(hooks: Sequence[Hook], event: HookEvent) -> Ruling:
             continue
         value = None if ruling.action == "veto" else event.value if ruling.action == "answer" else ruling.value
         about = {name: _copy(each) for name, each in event._about.items()}
-        own = replace(event, value=_copy(value), attachments=[*ruling.attachments], _about=about)
+        attachments = [] if ruling.action == "veto" else [*ruling.attachments]
+        own = replace(event, value=_copy(value), attachments=attachments, _about=about)
         try:
             returned = await _call(hook, own)
             if not hook.observe:
@@ -112,7 +113,9 @@ def _decide(ruling: Ruling, hook: Hook, event: HookEvent, decision: Decision) ->
 
 def _checked(name: str | None, value: Any, old: object) -> Any:
     if name == "reply" and isinstance(value, str):
-        value = replace(old, text=value, tool_calls=(), finish="stop") if isinstance(old, Reply) else Reply(value)
+        value = Reply(value, usage=old.usage) if isinstance(old, Reply) else Reply(value)
+    if isinstance(value, Reply) and isinstance(old, Reply) and value.thinking != old.thinking:
+        value = replace(value, echo=None)  # It signs the old thinking, and may hold it.
     kind = {"request": Request, "reply": Reply, "arguments": dict, "error": str}.get(name or "", object)
     if not isinstance(value, kind):
         raise UsageError(f"The {name} must be a {kind.__name__}, not {type(value).__name__}.")

@@ -100,7 +100,8 @@ class HookEvent:
     def _decide(self, action: Action, detail: object) -> None:
         if action not in POINTS[self.type].actions:
             raise UsageError(f"A hook cannot {action} at {self.type}.")
-        self.decision = Decision(action, detail)
+        if self.decision is None or self.decision.action != "veto":  # Nothing lifts a veto.
+            self.decision = Decision(action, detail)
 
 
 @dataclass(frozen=True, slots=True)
