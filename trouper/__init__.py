@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from trouper.actors.hooks.hook import Hook, HookEvent, hook
     from trouper.actors.hooks.plugin import Plugin
     from trouper.actors.kernel.dead import DeadLetter
+    from trouper.actors.plugins.hook_files import load_hooks
     from trouper.actors.plugins.plans import PlanMode
     from trouper.actors.plugins.skills import Skill
     from trouper.actors.plugins.todo import Plan
@@ -97,6 +98,7 @@ __all__ = [
     "connect",
     "handler",
     "hook",
+    "load_hooks",
     "project_instructions",
     "remote",
     "subscribe",
@@ -113,6 +115,7 @@ _HOMES = {
     "actors.plugins.plans": ("PlanMode",),
     "actors.plugins.skills": ("Skill",),
     "actors.plugins.todo": ("Plan",),
+    "actors.plugins.hook_files": ("load_hooks",),
     "actors.kernel.dead": ("DeadLetter",),
     "actors.subscriptions": ("subscribe",),
     "actors.supervisor.spec": ("Supervisor",),
