@@ -5,6 +5,7 @@ byte 1   the format version
 byte 2   0: the rest is the value, as msgpack; 1: the rest points to a blob that holds it
 """
 
+import zlib
 from typing import Any, TypeVar, cast
 
 import msgpack
@@ -46,6 +47,14 @@ class Envelopes:
 
 def blob_of(data: bytes) -> Blob | None:
     return _unpack(Blob, data[3:]) if data.startswith(_IN_BLOB) else None
+
+
+def compress(value: object) -> bytes:
+    return zlib.compress(_pack(value), level=1)
+
+
+def decompress(kind: type[T], data: bytes) -> T:
+    return _unpack(kind, zlib.decompress(data))
 
 
 def _pack(value: object) -> bytes:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import AsyncGenerator, Iterable
+from contextlib import aclosing
 from datetime import datetime
 from functools import partial
 from typing import Any, NamedTuple
@@ -40,6 +41,7 @@ class Entry(NamedTuple):
     timer: float | None = None  # The time for which a wake-up is set.
     base: int = 0  # The state can be folded from the entries after this one.
     snapshot: dict[str, Any] | None = None  # The state after this entry. It stands in for all before.
+    origin: int = 0  # What is left of the entries up to this one was pruned.
 
     @property
     def owner(self) -> str | None:
@@ -103,6 +105,14 @@ class Journal:
     async def read(self, address: Address, after: int = 0) -> AsyncGenerator[Committed]:
         async for stored in scan(self._streams, self._stream, self._subjects.journal(address), after):
             yield await self.open(stored)
+
+    async def read_to(self, head: Committed, after: int = 0) -> AsyncGenerator[Committed]:
+        """Up to `head`, and none that has been written since or that a prune has yet to delete."""
+        async with aclosing(self.read(head.address, max(after, head.entry.origin))) as entries:
+            async for committed in entries:
+                yield committed
+                if committed.seq >= head.seq:
+                    break
 
     async def replay(self, of: Address, start: int | datetime, *, follow: bool = False) -> AsyncGenerator[Committed]:
         """The entries of many actors: either part of `of` may be `*`. One bad entry hides no others."""

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypedDict
 from cachetools import LRUCache
 from pydantic import ValidationError
 
+from trouper.actors.agent.edits import Opened
 from trouper.actors.agent.spec import AgentSpec
 from trouper.actors.budgets.budget import Budgets
 from trouper.actors.runs.task import EXPIRE, Attachable, Claims, IfBusy, Task, order
@@ -15,6 +16,7 @@ from trouper.actors.supervisor.spec import Runnable, runnable_name
 from trouper.bus.address import Address, new_id
 from trouper.bus.bus import Bus
 from trouper.bus.events import cursor_past
+from trouper.bus.journal import Entry, Record
 from trouper.bus.lanes import CONTROL, TASK, TASK_LANES, Priority, ranked
 from trouper.bus.mail import Letter, Mail
 from trouper.errors import Conflict, UsageError
@@ -133,6 +135,7 @@ class _Reading:
         self.turn = asyncio.Lock()
         self._bus = bus
         self._address = address
+        self._is_whole = False  # An old id has come, of which a snapshot says too little.
         self._forget()
 
     def _forget(self) -> None:
@@ -150,19 +153,22 @@ class _Reading:
         if head.seq < self._journal_seq or self._reconnects != self._bus.connection.reconnects:
             self._forget()  # The store may not be the one that was read.
         try:
-            await self._check(submission)
+            await self._check(submission, head.entry)
         except Conflict:
             self._forget()  # A task that was seen in the queue may have been refused since.
-            await self._check(submission)
+            await self._check(submission, head.entry)
         return submission.run_id in self._starts, cursor_past(self._starts.get(submission.run_id, head.seq))
 
-    async def _check(self, submission: Submission) -> None:
+    async def _check(self, submission: Submission, head: Entry) -> None:
         _, _, run_id, task, fingerprint, _ = submission
         is_new = submission.is_new
         # The queue first: a task leaves it only once the journal has it. A new id needs only the session's user.
         if not (is_new and self._journaled.is_opened):
             await asyncio.gather(*(self._read_queue(lane, until_opened=is_new) for lane in TASK_LANES))
-            await self._read_journal(until_opened=is_new)
+            await self._read_journal(head.origin if is_new or self._is_whole else head.base, until_opened=is_new)
+        if not is_new and self._journaled.may_have_left_out(run_id):
+            self._is_whole, self._journaled, self._starts, self._journal_seq = True, Claims(), {}, 0
+            await self._read_journal(head.origin, until_opened=False)
         self._journaled.check(run_id, fingerprint, task.user)
         if not self._journaled.fingerprints.get(run_id):
             self._queued.check(run_id, fingerprint, task.user, with_user=not self._journaled.is_opened)
@@ -178,21 +184,29 @@ class _Reading:
             if until_opened and self._queued.is_opened:
                 break
 
-    async def _read_journal(self, *, until_opened: bool) -> None:
-        async with aclosing(self._bus.journal.read(self._address, self._journal_seq)) as entries:
+    async def _read_journal(self, base: int, *, until_opened: bool) -> None:
+        skips = base > self._journal_seq
+        async with aclosing(self._bus.journal.read(self._address, max(base, self._journal_seq))) as entries:
             async for committed in entries:
-                if committed.entry.is_tombstone and committed.entry.snapshot:
-                    self._journaled, self._starts = Claims(), {}
-                    self._journaled.pruned = frozenset(committed.entry.snapshot["runs"])
-                for _, run_id, data in committed.entry.records:
-                    if run_id and "fingerprint" in data:
-                        self._starts.setdefault(run_id, self._journal_seq)
-                        self._journaled.add(run_id, data["fingerprint"])
-                        if "user" in data:
-                            self._journaled.open(data["user"])
+                entry = committed.entry
+                if entry.snapshot and "runs" in entry.snapshot and (skips or entry.is_tombstone):
+                    self._journaled, self._starts, skips = Claims(), {}, False
+                    self._journaled.restore(entry.snapshot)
+                else:
+                    self._note(entry.records)
                 self._journal_seq = committed.seq
                 if until_opened and self._journaled.is_opened:
                     break
+
+    def _note(self, records: list[Record]) -> None:
+        for type, run_id, data in records:
+            if run_id and "fingerprint" in data:
+                self._starts.setdefault(run_id, self._journal_seq)
+                self._journaled.add(run_id, data["fingerprint"])
+                if "user" in data:
+                    self._journaled.open(data["user"])
+            elif type == Opened.type:
+                self._journaled.open(data["user"])
 
 
 class Submitter:

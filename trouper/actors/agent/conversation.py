@@ -1,11 +1,14 @@
 """The messages that a session's next prompt is made from, and what is known of their size."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from itertools import dropwhile, groupby
 
 from trouper.providers import tokens
 from trouper.providers.messages import Message, ToolMessage, UserMessage
 
 _SUMMARY = "This sums up the conversation so far:\n\n"
+_RESULTS_IN_A_BATCH = 4  # Together, the results of one reply get the room of so many.
 
 
 class Conversation:
@@ -14,15 +17,30 @@ class Conversation:
     def __init__(self, keeps_all: bool = False) -> None:
         self.messages: list[Message] = []
         self.task = 0  # The place of the message that began the latest run.
-        self._keeps_all = keeps_all
+        self.turns = 0
+        self.marks: list[int] = []  # For each message, the number of the turn that said it, or 0.
+        self.keeps_all = keeps_all
         self.measured = 0, 0  # So many messages came to so many tokens.
 
     def begin(self, task: UserMessage) -> None:
-        self.task = len(self.messages)
-        self.messages.append(task)
+        self.task, self.turns = len(self.messages), self.turns + 1
+        self.add([task], self.turns)
 
-    def keep(self, messages: list[Message]) -> None:
-        self.messages, self.measured = messages, (0, 0)
+    def add(self, messages: Sequence[Message], mark: int = 0) -> None:
+        self.messages += messages
+        self.marks += [mark] * len(messages)
+
+    def keep(self, count: int) -> None:
+        self._become(self.messages[:count], self.marks[:count])
+
+    def withdraw(self, mark: int) -> None:
+        """Take out what one turn has said, and any appended reply that would then come first."""
+        others = (place for place, each in enumerate(self.marks) if each != mark)
+        kept = list(dropwhile(lambda place: self.messages[place].role != "user", others))
+        self._become([self.messages[place] for place in kept], [self.marks[place] for place in kept])
+
+    def _become(self, messages: list[Message], marks: list[int]) -> None:
+        self.messages, self.marks, self.measured = messages, marks, (0, 0)
 
     def tokens(self) -> int:
         count, reported = self.measured
@@ -42,15 +60,35 @@ class Conversation:
         return until > 0 or (clip is not None and any(clipped(each.text, clip) != each.text for each in results))
 
     def cut(self, until: int, summary: str | None, clip: int | None) -> None:
-        if self._keeps_all:
+        if self.keeps_all:
             return
         first: list[Message] = [UserMessage(_SUMMARY + summary, is_feedback=True)] if summary else []
         rest = self.messages[until:]
         if clip is not None:
             rest = [replace(m, text=clipped(m.text, clip)) if isinstance(m, ToolMessage) else m for m in rest]
         task = [self.messages[self.task]] if self.task < until else []
+        marks = [0] * len(first) + [self.turns] * len(task) + self.marks[until:]
         self.task = len(first) + max(self.task - until, 0)
-        self.keep([*first, *task, *rest])
+        self._become([*first, *task, *rest], marks)
+
+
+def fitted(messages: Iterable[Message], each_may: int | None) -> list[Message]:
+    """With each batch of results shortened to the room that it has."""
+    kept: list[Message] = []
+    for role, batch in groupby(messages, lambda each: each.role):
+        together = list(batch)
+        kept += _shared(together, each_may) if role == "tool" and each_may else together
+    return kept
+
+
+def _shared(answers: list[Message], each_may: int) -> list[Message]:
+    """The short ones stay whole, and the long ones share what room is left."""
+    room, limit = _RESULTS_IN_A_BATCH * each_may, each_may
+    for done, size in enumerate(sorted(len(each.text) for each in answers)):
+        if size > (limit := min(each_may, room // (len(answers) - done))):
+            return [replace(each, text=clipped(each.text, limit)) for each in answers]
+        room -= size
+    return answers
 
 
 def clipped(text: str, limit: int) -> str:

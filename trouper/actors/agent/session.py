@@ -7,26 +7,29 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError
 
-from trouper.actors.agent import admission, approvals, spending
+from trouper.actors.agent import admission, approvals, edits, snapshots, spending
 from trouper.actors.agent.approvals import DECIDE, Verdict
 from trouper.actors.agent.calls import Calls
 from trouper.actors.agent.consulting import VETO, Consulting
 from trouper.actors.agent.scene import Scene
-from trouper.actors.agent.state import HOOKS, MODEL, Phase, SessionState, Turn
+from trouper.actors.agent.state import SessionState
 from trouper.actors.agent.steps import Steps, parked
+from trouper.actors.agent.turn import HOOKS, MODEL, Phase, Turn
 from trouper.actors.budgets.facts import ANSWER, Answer
-from trouper.actors.kernel.behavior import Decisions, Fact
+from trouper.actors.kernel.behavior import Decisions, Fact, Refuse
 from trouper.actors.kernel.quarantine import POISON
 from trouper.actors.runs.result import FinalStatus
 from trouper.actors.runs.runner import Runner, task_in
 from trouper.actors.runs.task import RESUME, Origin, Task
 from trouper.actors.tools import toolset
 from trouper.actors.tools.executor import STOP_WAIT
+from trouper.actors.tools.notebook import STATE
 from trouper.bus.address import Address
 from trouper.bus.journal import Record
 from trouper.bus.lanes import TASK
 from trouper.bus.mail import Mail
-from trouper.errors import UsageError
+from trouper.errors import UsageError, explain
+from trouper.values import typed
 
 if TYPE_CHECKING:
     from trouper.actors.agent.spec import AgentSpec, Limits
@@ -48,6 +51,15 @@ class Session(Runner[Turn]):
         self._steps = Steps(self.scene)
         self._consulting = Consulting(self.scene)
         self._fitting: Turn | None = None
+
+    def snapshot(self) -> dict[str, Any] | None:
+        return snapshots.take(self.state) if self._address.session is not None else None
+
+    def fits(self, snapshot: dict[str, Any]) -> bool:
+        return snapshots.fits(self.state, snapshot)
+
+    def restore(self, snapshot: dict[str, Any]) -> None:
+        snapshots.restore(self.state, snapshot)
 
     def screen(self, mail: Mail) -> Awaitable[Decisions] | None:
         if not self._agent.kit.hooks:
@@ -90,6 +102,8 @@ class Session(Runner[Turn]):
         turn = self.state.turn
         if mail.kind == ANSWER:
             yield from self._steps.on_answer(turn, mail.id, Answer.model_validate(mail.body), now)
+        elif mail.kind == edits.EDIT:
+            yield from self._on_edit(mail, edits.Edit.model_validate(mail.body))
         elif mail.kind not in (DECIDE, toolset.ANSWER, toolset.PROGRESS):
             problem = f"{self._agent.name!r} is an agent, which takes only tasks."
             yield from toolset.turn_away(self._address, mail, problem)
@@ -99,6 +113,15 @@ class Session(Runner[Turn]):
             yield from self._calls.on_progress(turn, mail.id, mail.body)
         elif turn:
             yield from self._on_answer(turn, toolset.Answer.model_validate(mail.body), now)
+
+    def _on_edit(self, mail: Mail, edit: edits.Edit) -> Decisions:
+        try:
+            if edit.page == STATE:
+                typed(self._agent.types.state or Any, edit.value)
+        except Exception as error:  # noqa: BLE001 - Validators are the user's code.
+            yield Refuse(mail, UsageError(f"The state does not fit its type, so it was not set. {explain(error)}"))
+        else:
+            yield from edit.facts(self.state.pages)
 
     def _on_order(self, kind: str, run_id: str, now: float) -> Decisions:
         turn = self.state.turn

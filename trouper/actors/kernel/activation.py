@@ -127,10 +127,12 @@ class Activation:
                 elif mail.kind == WAKE:
                     if mail.body["at"] == draft.timer:
                         draft.timer = None  # It may have come early, by this worker's clock.
-                elif screening := behavior.screen(mail):
-                    draft.add(await screening)
                 else:
-                    draft.add(behavior.receive(mail, draft.now), stored)
+                    await ledger.prepare(self.bus.journal, mail)
+                    if screening := behavior.screen(mail):
+                        draft.add(await screening)
+                    else:
+                        draft.add(behavior.receive(mail, draft.now), stored)
         while await self._hand_in(ledger, draft) or self._advance(ledger, draft):
             pass
         self.is_busy |= bool(draft.orders)

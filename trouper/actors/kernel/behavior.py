@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterable, Iterator
-from typing import Any, ClassVar, NamedTuple, Protocol, TypeAlias
+from typing import Any, ClassVar, NamedTuple, Protocol, Self, TypeAlias
 
 from pydantic import BaseModel, Field, ValidationError
 
@@ -149,6 +149,17 @@ class Behavior(ABC):
 
     def restore(self, snapshot: dict[str, Any]) -> None:  # noqa: B027
         """Begin from a snapshot, or from the tombstone of a pruned journal."""
+
+    def fits(self, snapshot: dict[str, Any]) -> bool:
+        """False if this code would have folded another state. The journal is then replayed."""
+        return True
+
+    def needs_past(self, news: Mail | Fact) -> bool:
+        """Whether this concerns something that the snapshot has left out. If so, `recall` comes first."""
+        return False
+
+    def recall(self, past: Self) -> None:  # noqa: B027
+        """Fill in what the snapshot has left out, from a replay of all that it stands in for."""
 
     def is_full(self) -> bool:
         """Whether new tasks should stay in the broker for now."""

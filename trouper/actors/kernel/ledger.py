@@ -17,7 +17,7 @@ from trouper.actors.kernel.dead import bury
 from trouper.bus.address import Address
 from trouper.bus.events import cursor_at
 from trouper.bus.journal import Committed, Entry, Journal, Record, blank
-from trouper.bus.mail import Letter, Note, Outbox, Position, Reply
+from trouper.bus.mail import Letter, Mail, Note, Outbox, Position, Reply
 from trouper.bus.streams import Stored
 
 _SNAPSHOT_BYTES = 32 * 1024
@@ -32,37 +32,58 @@ class Ledger:
         self.cursor = ""  # Of the newest event.
         self.size = 0  # Of the entries that a replay would read.
         self._snapshot_size = 0
+        self._restored = self.head  # The entry whose snapshot the behavior began from.
+        self._is_outdated = False  # The last snapshot is of no use to this code.
 
     async def catch_up(self, journal: Journal, head: Committed) -> None:
         """Fold in the entries up to `head`, and none that may have been written since."""
-        if head.seq > self.head.seq:
-            async with aclosing(journal.read(head.address, max(self.head.seq, head.entry.base))) as entries:
-                async for committed in entries:
-                    self._fold(committed)
-                    self.move_to(committed)
-                    if committed.seq >= head.seq:
-                        break
+        if head.seq > self.head.seq and not await self._read(journal, head, whole=False):
+            await self._read(journal, head, whole=True)
+            self._is_outdated = True
         self.behavior.check()
 
-    def _fold(self, committed: Committed) -> None:
-        if committed.entry.snapshot is None:
-            for record in committed.entry.records:
-                self.behavior.apply(Fact.of(record))
-        else:
-            self.behavior = self.kind.activate(committed.address, self.deps)
-            self.behavior.restore(committed.entry.snapshot)
+    async def _read(self, journal: Journal, head: Committed, *, whole: bool) -> bool:
+        """If `whole`, only a tombstone stands in for entries. False at a snapshot that does not fit."""
+        async with aclosing(journal.read_to(head, max(self.head.seq, 0 if whole else head.entry.base))) as entries:
+            async for committed in entries:
+                snapshot = committed.entry.snapshot
+                if snapshot is None or (whole and not committed.entry.is_tombstone):
+                    for fact in map(Fact.of, committed.entry.records):
+                        if self.behavior.needs_past(fact):
+                            await self._recall(journal)
+                        self.behavior.apply(fact)
+                elif self.behavior.fits(snapshot):
+                    self.behavior = self.kind.activate(committed.address, self.deps)
+                    self.behavior.restore(snapshot)
+                    self._restored = committed._replace(entry=committed.entry._replace(records=[], snapshot=None))
+                else:
+                    return False
+                self.move_to(committed)
+        return True
+
+    async def prepare(self, journal: Journal, mail: Mail) -> None:
+        """Comes before the behavior is given any mail."""
+        if self.behavior.needs_past(mail):
+            await self._recall(journal)
+
+    async def _recall(self, journal: Journal) -> None:
+        """The behavior is not replaced, as effects in flight hold on to it."""
+        past = Ledger(self.kind, self.head.address, self.deps)
+        await past._read(journal, self._restored, whole=True)
+        self.behavior.recall(past.behavior)
 
     def move_to(self, committed: Committed) -> None:
         self.head = committed
         if committed.entry.snapshot is not None:
-            self.size, self._snapshot_size = 0, committed.size
+            self.size, self._snapshot_size, self._is_outdated = 0, committed.size, False
         self.size += committed.size
         if committed.entry.records:
             self.cursor = cursor_at(committed.seq, len(committed.entry.records) - 1)
 
     def snapshot(self) -> dict[str, Any] | None:
         """One is due when the entries since the last outweigh it, which keeps the cost linear."""
-        return self.behavior.snapshot() if self.size > 2 * self._snapshot_size + _SNAPSHOT_BYTES else None
+        is_due = self._is_outdated or self.size > 2 * self._snapshot_size + _SNAPSHOT_BYTES
+        return self.behavior.snapshot() if is_due else None
 
 
 class Draft:
@@ -109,4 +130,6 @@ class Draft:
             return None
         snapshot = self._ledger.snapshot()
         base = last.base if snapshot is None else self._ledger.head.seq
-        return Entry(writer, self.now, owned, anchor, self.cursors, self.records, outbox, self.timer, base, snapshot)
+        return Entry(
+            writer, self.now, owned, anchor, self.cursors, self.records, outbox, self.timer, base, snapshot, last.origin
+        )

@@ -109,6 +109,7 @@ class Visit(Activation):
             return False
         if mail.kind == TASK:
             self._has_handed_in = self.has_delivered = True
+        await ledger.prepare(self.bus.journal, mail)
         screening = behavior.screen(mail)
         draft.add(self._unless_refused(await screening if screening else behavior.receive(mail, draft.now)))
         return True

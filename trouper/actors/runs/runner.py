@@ -1,7 +1,7 @@
 """The life of a run: accepted once, started in its turn, held, stopped, ended, and its result told."""
 
 from abc import abstractmethod
-from typing import Any, ClassVar, Generic, Literal
+from typing import Any, ClassVar, Generic, Literal, Self
 
 from pydantic import ValidationError
 
@@ -93,7 +93,20 @@ class Runner(Behavior, Generic[T]):
         self.runs.apply(fact)
 
     def restore(self, snapshot: dict[str, Any]) -> None:
-        self.runs.claims.pruned = frozenset(snapshot["runs"])
+        self.runs.claims.restore(snapshot)
+
+    def needs_past(self, news: Mail | Fact) -> bool:
+        if not self.runs.claims.packed:
+            return False
+        if not isinstance(news, Mail):
+            return self.runs.needs_past(news)
+        # Not for an expiry, which follows every task that has a deadline. A task that misses its own still ends late.
+        return news.kind in (TASK, CANCEL, PAUSE, RESUME) and (
+            bool(news.body.get("retry_of")) or self.runs.claims.may_have_left_out(self._address.run_id(news.id))
+        )
+
+    def recall(self, past: Self) -> None:
+        self.runs.recall(past.runs)
 
     def receive(self, mail: Mail, now: float) -> Decisions:
         try:
@@ -162,7 +175,7 @@ class Runner(Behavior, Generic[T]):
             yield facts.RunPaused(run_id=run_id)
         elif kind == RESUME and (run_id in runs.paused or (turn and runs.is_held(turn, now))):
             yield facts.RunResumed(run_id=run_id)
-        elif kind == EXPIRE and run_id not in runs.claims.fingerprints:
+        elif kind == EXPIRE and not runs.claims.may_have(run_id):
             yield from self._end(run_id, "failed", error=_TOO_LATE)
         elif kind == CANCEL and turn is None:
             yield from self._end(run_id, "cancelled")

@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from typing import Generic, TypeVar
+from typing import Generic, Self, TypeVar
 
 from trouper.actors.kernel.behavior import Fact
 from trouper.actors.runs import facts
@@ -53,6 +53,14 @@ class RunsState(ABC, Generic[T]):
 
     def _close(self, turn: T, ended: facts.Ended) -> None:
         pass
+
+    def needs_past(self, fact: Fact) -> bool:
+        """A retry carries on from an earlier attempt."""
+        return bool(self.claims.packed) and fact.type in facts.OPENINGS and bool(vars(fact)["retry_of"])
+
+    def recall(self, past: Self) -> None:
+        self.claims.recall(past.claims)
+        self.results, self._attempts = past.results | self.results, past._attempts | self._attempts
 
     def next_due(self, now: float) -> facts.RunQueued | None:
         due = (each for each in self.queue.values() if (each.not_before or 0) <= now)

@@ -141,27 +141,54 @@ def id_is_taken(run_id: str) -> Conflict:
     return Conflict(f"The run {run_id} exists, with other input or another user. Submit this under a new id.")
 
 
+def _short(run_id: str) -> bytes:
+    return bytes.fromhex(digest(run_id)[:8])
+
+
 class Claims:
     """Who has a session, and which task has each of its ids."""
 
     def __init__(self) -> None:
         self.fingerprints: dict[str, str | None] = {}  # None for a run that was cancelled before its task came.
         self.pruned: frozenset[str] = frozenset()  # The digests of the run ids in a tombstone.
+        self.packed = b""  # Short digests of the run ids that a snapshot has left out.
         self.is_opened = False
-        self._user: str | None = None
+        self.user: str | None = None
+
+    def snapshot(self) -> dict[str, Any]:
+        packed = self.packed + b"".join(map(_short, self.fingerprints))
+        return {"runs": sorted(self.pruned), "packed": packed, "users": [self.user] * self.is_opened}
+
+    def restore(self, snapshot: dict[str, Any]) -> None:
+        """From a tombstone too, which has only the runs."""
+        self.pruned, self.packed = frozenset(snapshot["runs"]), snapshot.get("packed", b"")
+        for user in snapshot.get("users", ()):
+            self.open(user)
+
+    def may_have_left_out(self, run_id: str) -> bool:
+        """Never wrongly False. In a session of 10,000 runs, wrongly True for one id in 100,000."""
+        return bool(self.packed) and _short(run_id) in self.packed
+
+    def may_have(self, run_id: str) -> bool:
+        return run_id in self.fingerprints or self.may_have_left_out(run_id)
+
+    def recall(self, past: "Claims") -> None:
+        self.packed = b""
+        for run_id, fingerprint in past.fingerprints.items():
+            self.add(run_id, fingerprint)
 
     def add(self, run_id: str, fingerprint: str | None) -> None:
         self.fingerprints[run_id] = self.fingerprints.get(run_id) or fingerprint
 
     def open(self, user: str | None) -> None:
         if not self.is_opened:
-            self.is_opened, self._user = True, user
+            self.is_opened, self.user = True, user
 
     def is_pruned(self, run_id: str) -> bool:
         return bool(self.pruned) and digest(run_id) in self.pruned
 
     def admits(self, user: str | None) -> bool:
-        return not self.is_opened or user == self._user
+        return not self.is_opened or user == self.user
 
     def check(self, run_id: str, fingerprint: str | None, user: str | None, *, with_user: bool = True) -> None:
         if self.is_pruned(run_id):

@@ -154,9 +154,8 @@ class _Pruner:
     async def _bury(self, head: Committed, contents: Contents) -> bool:
         """The tombstone comes first. If the actor has woken since it was read, that fails and nothing is deleted."""
         address, ids = head.address, sorted(contents.pruned_before | set(map(digest, contents.runs)))
-        tombstone = Entry(
-            TOMBSTONE, head.stored_at, False, None, head.entry.cursors, [], None, None, head.seq, {"runs": ids}
-        )
+        tombstone = Entry(TOMBSTONE, head.stored_at, False, None, head.entry.cursors, [], None)
+        tombstone = tombstone._replace(base=head.seq, origin=head.seq, snapshot={"runs": ids})
         try:
             await self._bus.journal.append(address, tombstone, head.seq, patient=False)
         except Fenced:
