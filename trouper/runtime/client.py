@@ -33,6 +33,9 @@ from trouper.runtime.mapping import Inputs
 from trouper.runtime.patience import patience
 from trouper.runtime.pruning.pruner import Pruned, prune
 from trouper.runtime.run import Run, no_worker
+from trouper.runtime.sessions import editing, files, listing
+from trouper.runtime.sessions.listing import SessionInfo
+from trouper.runtime.sessions.session import Session
 from trouper.runtime.submitting import Details, Submission, Submitter, TaskOptions, TimedDetails, output_of
 from trouper.runtime.summary import Approval, RunInfo, Status
 from trouper.times import Span, Time, seconds, start_time
@@ -129,8 +132,28 @@ class Client:
                 self._bus, tapping.pattern(name, session), [status] if status else summary.STATUSES, limit
             )
 
+    async def sessions(
+        self, name: str | None = None, *, user: str | None = None, limit: int | None = 50
+    ) -> list[SessionInfo]:
+        """The latest to change first."""
+        async with patience(self._bus):
+            return await listing.newest(self._bus, tapping.pattern(name, None), user, limit)
+
+    def session(self, agent: Runnable, id: str) -> Session:
+        """A handle on a session, which need not exist yet."""
+        return Session(self._bus, runnable_name(agent), id)
+
+    async def import_session(
+        self, agent: Runnable, id: str, source: files.Source, *, user: str | None = None
+    ) -> Session:
+        """From what `export` gave, a list of messages, or the path of either as JSON. A taken id is a `Conflict`."""
+        session, facts = self.session(agent, id), files.facts_in(source, user)
+        async with patience(self._bus):
+            await editing.begin(self._bus, session.address, facts)
+        return session
+
     async def history(self, name: str, session: str) -> list[Message]:
-        """A session's conversation."""
+        """A session's whole conversation, with what its model no longer sees."""
         async with patience(self._bus):
             return await transcript(self._bus, Address.of(name, session))
 

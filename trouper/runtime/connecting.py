@@ -12,6 +12,8 @@ from trouper.runtime.client import Client
 from trouper.runtime.groups import Group
 from trouper.runtime.mapping import Inputs
 from trouper.runtime.run import Run
+from trouper.runtime.sessions.files import Source
+from trouper.runtime.sessions.session import Session
 from trouper.runtime.settings import BrokerOptions, Settings, Urls
 from trouper.runtime.submitting import TaskOptions, TimedDetails
 
@@ -54,6 +56,7 @@ class SyncRun(_Blocking):
     pause = _waits(Run.pause)
     resume = _waits(Run.resume)
     result = _waits(Run.result)
+    export = _waits(Run.export)
     stream = _iterates(Run.stream)
 
     @property
@@ -62,6 +65,41 @@ class SyncRun(_Blocking):
 
     def retry(self, input: object = None) -> "SyncRun":
         return SyncRun(background.wait(self.inner.retry(input)))
+
+    def fork(self, id: str | None = None, *, step: int | None = None, cursor: str | None = None) -> "SyncRun":
+        return SyncRun(background.wait(self.inner.fork(id, step=step, cursor=cursor)))
+
+
+class SyncSession(_Blocking):
+    """`Session`, with methods that block."""
+
+    inner: Session
+    state = _waits(Session.state)
+    page = _waits(Session.page)
+    append = _waits(Session.append)
+    instruct = _waits(Session.instruct)
+    set_state = _waits(Session.set_state)
+    switch_skill = _waits(Session.switch_skill)
+    clear = _waits(Session.clear)
+    export = _waits(Session.export)
+
+    @property
+    def name(self) -> str:
+        return self.inner.name
+
+    @property
+    def id(self) -> str:
+        return self.inner.id
+
+    @property
+    def run(self) -> SyncRun | None:
+        return SyncRun(self.inner.run) if self.inner.run else None
+
+    def fork(
+        self, new_id: str, run: SyncRun | str | None = None, *, step: int | None = None, cursor: str | None = None
+    ) -> "SyncSession":
+        of = run.id if isinstance(run, SyncRun) else run
+        return SyncSession(background.wait(self.inner.fork(new_id, of, step=step, cursor=cursor)))
 
 
 class SyncGroup(_Blocking):
@@ -83,6 +121,7 @@ class SyncClient(_Blocking):
 
     inner: Client
     runs = _waits(Client.runs)
+    sessions = _waits(Client.sessions)
     history = _waits(Client.history)
     tap = _iterates(Client.tap)
     approvals = _waits(Client.approvals)
@@ -113,6 +152,12 @@ class SyncClient(_Blocking):
 
     def run(self, id: str, *, output: Any = None) -> SyncRun:
         return SyncRun(self.inner.run(id, output=output))
+
+    def session(self, agent: Runnable, id: str) -> SyncSession:
+        return SyncSession(self.inner.session(agent, id))
+
+    def import_session(self, agent: Runnable, id: str, source: Source, *, user: str | None = None) -> SyncSession:
+        return SyncSession(background.wait(self.inner.import_session(agent, id, source, user=user)))
 
     def map(
         self, agent: Runnable, inputs: Inputs, *, id: str | None = None, **options: Unpack[TimedDetails]

@@ -4,13 +4,14 @@ import logging
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
 from dataclasses import replace
+from typing import Any
 
 from trouper.actors.agent import facts
 from trouper.actors.kernel.parking import why_parked
 from trouper.actors.runs.facts import ENDINGS, RunParked
 from trouper.actors.runs.result import Result
 from trouper.actors.runs.task import CANCEL, PAUSE, RESUME, id_is_taken, order, was_pruned
-from trouper.bus.address import Address, given_id
+from trouper.bus.address import Address, given_id, new_id
 from trouper.bus.bus import Bus
 from trouper.bus.events import Event, Feed, split_cursor
 from trouper.bus.roster import Answer, Offer
@@ -18,6 +19,7 @@ from trouper.errors import NotFound
 from trouper.providers.output import Output
 from trouper.runtime import summary
 from trouper.runtime.patience import patience
+from trouper.runtime.sessions import files, forking
 from trouper.runtime.summary import RunInfo
 from trouper.values import digest
 
@@ -106,6 +108,24 @@ class Run:
         attempt = await retry_run(self._bus, self, input)
         attempt._output = self._output
         return attempt
+
+    async def fork(self, id: str | None = None, *, step: int | None = None, cursor: str | None = None) -> "Run":
+        """A new run that carries on from just before that `step`, or from the event that has that `cursor`.
+
+        With neither, it is from as far as this one has got, short of its answer. A run in a session is forked into
+        a new session, which has the `id`. Raises `Conflict` if that is taken.
+        """
+        id, is_solo = new_id() if id is None else id, self.address.session is None
+        to = (Address.solo if is_solo else Address.of)(self.address.name, id)
+        async with patience(self._bus):
+            source = await forking.moment(self._bus, self.address, self.id, step, cursor, within=True)
+            run_id = await forking.fork(self._bus, source, to, id if is_solo else None)
+        return Run(self._bus, str(run_id), "", output=self._output)
+
+    async def export(self) -> dict[str, Any]:
+        """As `Session.export`, up to this run's end."""
+        async with patience(self._bus):
+            return files.exported((await forking.moment(self._bus, self.address, self.id)).whole)
 
     async def result(self) -> Result:
         """Wait for the run to end, in whichever way."""

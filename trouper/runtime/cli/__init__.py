@@ -16,6 +16,7 @@ from trouper.runtime.cli import (
     providers,
     runs,
     schedules,
+    sessions,
     tasks,
     worker,
 )
@@ -34,6 +35,7 @@ for command in (fleet.doctor, fleet.prune, fleet.unsubscribe, backup.backup, bac
 for command in (providers.providers, providers.login, providers.logout):
     app.command()(command)
 app.add_typer(runs.app, name="runs")
+app.add_typer(sessions.app, name="sessions")
 app.add_typer(approvals.app, name="approvals")
 app.add_typer(budgets.app, name="budgets")
 app.add_typer(dlq.app, name="dlq")

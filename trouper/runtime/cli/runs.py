@@ -6,13 +6,14 @@ from typer import Argument, Option, Typer
 
 from trouper.runtime.cli import output
 from trouper.runtime.cli.command import Json, fail, with_client
+from trouper.runtime.cli.sessions import Cursor, Step, print_export
 from trouper.runtime.cli.tasks import print_result
 
 if TYPE_CHECKING:
     from trouper.runtime.client import Client
     from trouper.runtime.run import Run
 
-app = Typer(help="List, inspect, pause, cancel and retry runs.", no_args_is_help=True)
+app = Typer(help="List, inspect, pause, cancel, retry, fork and export runs.", no_args_is_help=True)
 RunId = Annotated[str, Argument(metavar="RUN", help="As `runs list` shows it, or the id it was submitted with.")]
 Status = Literal["queued", "scheduled", "running", "waiting", "paused", "parked", "completed", "failed", "cancelled"]
 _CANCEL_WAIT = 10
@@ -122,7 +123,32 @@ async def retry(
     as_json: Json = False,
 ) -> None:
     """Make the next attempt at a failed or cancelled run. It repeats no call that had finished."""
-    run = await (await _find(client, id)).retry(input)
+    await _print_new(await (await _find(client, id)).retry(input), wait, as_json)
+
+
+@app.command()
+@with_client
+async def fork(
+    client: "Client",
+    id: RunId,
+    new_id: Annotated[str | None, Option("--id", help="Of the new run, or of its session if it has one.")] = None,
+    step: Step = None,
+    cursor: Cursor = None,
+    wait: Annotated[bool, Option("--wait", help="Print the answer instead of the new run's id.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Start a new run that carries on from a point in this one. It repeats no call that had finished by then."""
+    await _print_new(await (await _find(client, id)).fork(new_id, step=step, cursor=cursor), wait, as_json)
+
+
+@app.command()
+@with_client
+async def export(client: "Client", id: RunId, as_json: Json = False) -> None:
+    """Print the conversation up to a run's end, as JSON that `sessions import` reads."""
+    print_export(await (await _find(client, id)).export(), as_json)
+
+
+async def _print_new(run: "Run", wait: bool, as_json: bool) -> None:
     if wait:
         await print_result(run, as_json)
     else:
