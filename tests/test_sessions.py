@@ -146,7 +146,7 @@ async def test_a_busy_session_takes_page_edits_and_refuses_the_rest(client, serv
     check_history(await client.history("a", (await client.import_session("a", "t", await session.export())).id))
 
     await session.set_state({"items": 3})
-    assert "does not fit" in (await the_dead_letter(client)).model_dump_json()
+    assert "does not fit" in (await the_dead_letter(client)).cause
     await session.instruct("Be brief.")
     await client.approve(request)
     await run.result()
