@@ -81,8 +81,8 @@ class Ledger:
             self.cursor = cursor_at(committed.seq, len(committed.entry.records) - 1)
 
     def snapshot(self) -> dict[str, Any] | None:
-        """One is due when the entries since the last outweigh it, which keeps the cost linear."""
-        is_due = self._is_outdated or self.size > 2 * self._snapshot_size + _SNAPSHOT_BYTES
+        """One is due when the entries since the last outweigh half of it, which keeps the cost linear."""
+        is_due = self._is_outdated or self.size > 1.5 * self._snapshot_size + _SNAPSHOT_BYTES
         return self.behavior.snapshot() if is_due else None
 
 

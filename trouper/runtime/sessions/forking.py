@@ -72,10 +72,10 @@ async def moment(
             has_started |= is_ours and isinstance(fact, RunStarted)
             if is_ending:
                 break
-    if not reached.cursor:
-        raise NotFound(f"{address} has no events{' by that cursor' * bool(last)}. `trouper sessions list` shows ids.")
+    if not (reached.cursor or run_id or last):
+        raise NotFound(f"There is no session {address}. `trouper sessions list` shows them.")
     if run_id and not has_started:
-        raise NotFound(f"The run {run_id} had not started by then, or was pruned. `trouper runs list` shows the ids.")
+        raise NotFound(f"The run {run_id} is unknown, or had not started by then. `trouper runs list` shows the ids.")
     if step is not None:
         raise NotFound(f"The run {run_id} has no step {step}. `trouper runs show` has the step of each model call.")
     if last and reached.cursor < last:
