@@ -4,7 +4,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: demo test check format test-heavy test-install test-model chaos chaos-short bench bench-backlog bench-budgets
+.PHONY: demo test check format test-heavy test-install test-model chaos chaos-short bench bench-backlog bench-budgets bench-sessions
 
 demo: $(READY)
 	$(BIN)/trouper demo
@@ -48,6 +48,10 @@ bench-backlog: $(READY)
 
 bench-budgets: $(READY)
 	$(BIN)/python benchmarks/budgets.py
+
+bench-sessions: $(READY)
+	$(BIN)/python benchmarks/resume.py
+	$(BIN)/python benchmarks/state_mode.py
 
 .cache/%/.ready: benchmarks/peers/%.txt
 	scripts/new-venv $(PYTHON) $(@D)

@@ -141,6 +141,15 @@ async def test_a_retry_keeps_its_plan(client, serve):
         Plan.of(await retry.events())
 
 
+async def test_a_retry_does_not_inherit_the_plan_of_a_run_in_between(client, serve):
+    replies = [ModelError("Down"), propose("Other"), call("update_plan", done=[1]), "Done", call("write", text="x"), ""]
+    await serve(planner(lambda _: replies.pop(0)))
+    failed = await client.submit("a", "One", session="s")
+    await (await client.submit("a", "Two", session="s")).result()
+    await (await failed.retry()).result()
+    assert (replies, effects()) == ([], [])
+
+
 APP = """
 import time
 from pathlib import Path

@@ -46,6 +46,8 @@ if TYPE_CHECKING:
     from trouper.runtime.groups import Group
     from trouper.runtime.mapping import Item
     from trouper.runtime.run import Run
+    from trouper.runtime.sessions.listing import SessionInfo
+    from trouper.runtime.sessions.session import Session
     from trouper.runtime.summary import RunInfo
     from trouper.runtime.worker import Worker
 
@@ -82,6 +84,8 @@ __all__ = [
     "RunFailed",
     "RunInfo",
     "RunWaiting",
+    "Session",
+    "SessionInfo",
     "Skill",
     "StoreFull",
     "Supervisor",
@@ -149,6 +153,8 @@ _HOMES = {
     "runtime.groups": ("Group",),
     "runtime.mapping": ("Item",),
     "runtime.run": ("Run",),
+    "runtime.sessions.listing": ("SessionInfo",),
+    "runtime.sessions.session": ("Session",),
     "runtime.summary": ("RunInfo",),
     "runtime.worker": ("Worker",),
 }

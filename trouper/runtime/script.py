@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from trouper.actors.agent import approvals, spending
 from trouper.actors.agent.session import Session
 from trouper.actors.agent.spec import AgentSpec
-from trouper.actors.agent.state import Phase, Turn
+from trouper.actors.agent.turn import Phase, Turn
 from trouper.actors.budgets.account import ACCOUNTS, address_of
 from trouper.actors.kernel.host import Host
 from trouper.actors.kernel.visit import Visit
@@ -178,7 +178,7 @@ class _Script:
         session.scene.expected = {self._run_id: self._submission.output} if self._submission.output else {}
         if is_first and (wake := state.turn and spending.wake(state.turn)):  # The code's cap may be higher by now.
             return wake
-        is_settled = self._run_id in state.claims.fingerprints or not state.claims.admits(self._submission.task.user)
+        is_settled = state.claims.may_have(self._run_id) or not state.claims.admits(self._submission.task.user)
         is_settled |= self._submission.task.if_busy != "queue"
         return self._submission.mail if is_settled or not (state.turn or state.next_due(time.time())) else None
 

@@ -7,7 +7,7 @@ from pydantic import BaseModel
 
 from trouper.actors.agent import facts
 from trouper.actors.agent.scene import Scene
-from trouper.actors.agent.state import UNKNOWN, OpenCall, Phase, Turn
+from trouper.actors.agent.turn import UNKNOWN, OpenCall, Phase, Turn
 from trouper.actors.kernel.behavior import Decisions
 
 DECIDE = "decide"

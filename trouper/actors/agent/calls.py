@@ -7,7 +7,7 @@ from typing import Any
 
 from trouper.actors.agent import approvals, facts, screening
 from trouper.actors.agent.scene import Errand, Scene
-from trouper.actors.agent.state import IN_DOUBT, UNKNOWN, OpenCall, Phase, Turn
+from trouper.actors.agent.turn import IN_DOUBT, UNKNOWN, OpenCall, Phase, Turn
 from trouper.actors.kernel.behavior import Decisions, Interrupt, Report, Start
 from trouper.actors.tools import toolset
 from trouper.actors.tools.executor import Call, Outcome, execute, no_such_tool

@@ -5,7 +5,7 @@ from copy import copy
 
 from trouper.actors.agent import facts
 from trouper.actors.agent.scene import Scene
-from trouper.actors.agent.state import Turn
+from trouper.actors.agent.turn import Turn
 from trouper.actors.history.strategy import History, Strategy
 from trouper.errors import UsageError, explain
 from trouper.providers import tokens

@@ -6,7 +6,7 @@ from typing import Any
 
 from trouper.actors.agent import facts
 from trouper.actors.agent.scene import Errand, Scene
-from trouper.actors.agent.state import HOOKS, Turn
+from trouper.actors.agent.turn import HOOKS, Turn
 from trouper.actors.hooks.chain import Ruling
 from trouper.actors.hooks.facts import HooksCalled, HooksLost, HooksReturned
 from trouper.actors.kernel.behavior import Decision, Decisions, Interrupt, Report, Start

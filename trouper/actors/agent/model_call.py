@@ -9,7 +9,7 @@ from trouper.actors.agent import compacting, facts, instructions
 from trouper.actors.agent.prompting import Planned
 from trouper.actors.agent.scene import Scene
 from trouper.actors.agent.spending import Allowance
-from trouper.actors.agent.state import Turn
+from trouper.actors.agent.turn import Turn
 from trouper.actors.history.strategy import Rejected, Strategy
 from trouper.actors.hooks.chain import Ruling
 from trouper.actors.tools.notebook import INSTRUCTIONS

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from trouper.actors.agent import compacting, summarising
 from trouper.actors.agent.instructions import joined
 from trouper.actors.agent.scene import Scene
-from trouper.actors.agent.state import Turn
+from trouper.actors.agent.turn import Turn
 from trouper.actors.tools.notebook import INSTRUCTIONS
 from trouper.providers.base import LanguageModel
 from trouper.providers.messages import Message, Request

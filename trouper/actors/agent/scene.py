@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 from trouper import patch
 from trouper.actors.agent import facts
-from trouper.actors.agent.state import SessionState, Turn
+from trouper.actors.agent.state import SessionState
 from trouper.actors.agent.transcript import transcript
+from trouper.actors.agent.turn import Turn
 from trouper.actors.hooks.chain import Ruling, consult
 from trouper.actors.hooks.hook import Hook, HookEvent
 from trouper.actors.kernel.behavior import Decision, Decisions, Fact

@@ -5,7 +5,7 @@ from functools import partial
 
 from trouper.actors.agent import facts
 from trouper.actors.agent.scene import Errand, Scene
-from trouper.actors.agent.state import OpenCall, Phase, Turn
+from trouper.actors.agent.turn import OpenCall, Phase, Turn
 from trouper.actors.hooks.chain import Ruling
 from trouper.actors.hooks.facts import HooksCalled, HooksReturned
 from trouper.actors.kernel.behavior import Decision, Decisions, Report, Start

@@ -10,7 +10,7 @@ from collections.abc import Callable, Generator, Sequence
 from typing import NamedTuple, get_args
 
 from trouper.actors.agent import facts
-from trouper.actors.agent.state import Reservation, Turn
+from trouper.actors.agent.turn import Reservation, Turn
 from trouper.actors.budgets import account
 from trouper.actors.budgets import facts as mail
 from trouper.actors.budgets.budget import METRICS, Amount, Budget, Scope, is_rate

@@ -10,7 +10,7 @@ from trouper.actors.agent import compacting, facts, prompting, spending, summari
 from trouper.actors.agent.consulting import VETO
 from trouper.actors.agent.model_call import ModelCall, Outcome, Outgrown, replied
 from trouper.actors.agent.scene import Scene
-from trouper.actors.agent.state import OUTGROWN, REJECTED, Turn
+from trouper.actors.agent.turn import OUTGROWN, REJECTED, Turn
 from trouper.actors.budgets.budget import scope_of
 from trouper.actors.budgets.facts import Answer
 from trouper.actors.kernel.behavior import Decision, Decisions, Fact, Interrupt, Report, Start

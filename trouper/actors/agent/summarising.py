@@ -5,7 +5,7 @@ from dataclasses import replace
 from trouper.actors.agent import facts
 from trouper.actors.agent.compacting import window_of
 from trouper.actors.agent.scene import Scene
-from trouper.actors.agent.state import Turn
+from trouper.actors.agent.turn import Turn
 from trouper.actors.history.recall import retold
 from trouper.actors.kernel.behavior import Fact
 from trouper.errors import UsageError, explain

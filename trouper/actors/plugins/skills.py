@@ -15,12 +15,12 @@ from trouper.actors.plugins.front_matter import read_front_matter
 from trouper.actors.plugins.skill_folder import SkillFolder
 from trouper.actors.runs.task import Brief
 from trouper.actors.tools.context import Context
-from trouper.actors.tools.notebook import SKILLS, Pages
+from trouper.actors.tools.notebook import SKILLS, SWITCHED_OFF, Pages
 from trouper.actors.tools.tool import by_name, listed, tool
 from trouper.actors.tools.toolset import Remote, Toolset
 from trouper.errors import UsageError
 
-LOADED, SWITCHED_OFF = "skills.loaded", "skills.off"  # Pages.
+LOADED = "skills.loaded"  # A page.
 _SKILL_MD = "[Ss][Kk][Ii][Ll][Ll].[Mm][Dd]"
 _NAME = re.compile(r"[^\W_]+(-[^\W_]+)*")
 _ALLOWED_TOOL = re.compile(r"[^\s,(]+(?:\([^()]*\))?")  # As in `Read, Bash(git add:*)`.
