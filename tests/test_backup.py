@@ -170,7 +170,7 @@ async def test_a_backup_is_tried_again_if_an_actor_writes_meanwhile(client, serv
     if busy_for < backups.ATTEMPTS:
         counts = {each.name: each.state["messages"] for each in (await backup(*here(), FILE)).streams}
         journal = f"{here()[1]}_journal"
-        assert counts[journal] == (await streams())[journal].state.messages
+        assert counts[journal] == (await client._bus.streams.state(journal))["messages"]
     else:
         with pytest.raises(Conflict, match="Stop the workers"):
             await backup(*here(), FILE)

@@ -24,6 +24,7 @@ from trouper.actors.kernel import ledger
 from trouper.bus.address import Address
 from trouper.bus.census import subject_counts
 from trouper.bus.journal import Entry, Fenced
+from trouper.bus.mail import Note
 from trouper.runtime.pruning import pruner
 from trouper.testing import ScriptedModel, call
 
@@ -66,6 +67,7 @@ async def test_a_store_at_its_limit_refuses_new_tasks_finishes_begun_runs_and_re
 
         await serve(echo(), concurrency=2)  # Its answers take the room that is left for new tasks.
         await until(lambda: problems(client))
+        await client._bus.notes.put(Note("ballast", "z" * 400_000))  # Or the last acks may take it back under the line.
         gate.set()
         await serve(holder)
         assert {(await run.result()).output for run in begun} == {"Done."}
