@@ -31,11 +31,13 @@ async def test_a_stored_fixture_opens(hasty, broker, monkeypatch, serve, version
         with pytest.raises(trouper.Conflict, match="was pruned"):
             await client.submit("shop", "charge", session="pruned", id="1")
         assert [(await client.run(f"shop:{id}").info()).status for id in ("far", "paused")] == ["scheduled", "paused"]
-        (request,), (letter,) = await client.approvals(), await client.dead_letters()
+        requests, (letter,) = await client.approvals(), await client.dead_letters()
+        assert sorted(each.tool for each in requests) == ["propose_plan", "refund"]
 
         release()
         await serve(*app.HOSTED, app.audit)
-        await client.approve(request.id)
+        for request in requests:
+            await client.approve(request.id)
         await client.run("shop:paused").resume()
         assert await output((await client.retry_dead_letter(letter.id, "nothing")).id) == "nothing"
         assert [await output(f"{name}:lost") for name in ("shop", "front")] == ["charged held"] * 2
@@ -49,5 +51,11 @@ async def test_a_stored_fixture_opens(hasty, broker, monkeypatch, serve, version
         assert await output("shop:parked") == "charged"
         assert sorted([number async for number, _ in client.group("group").results()]) == [0, 1]
         assert await client.ask(app.Basket, "b", app.Add(item="oat")) == ["tea", "jam", "oat"]
+        assert await output("planner:planned") == "Refunded."
+        for id in ("ada", "copy"):
+            texts = [each.text for each in await client.history("diary", id)]
+            assert (len(texts), texts[0], texts[-1]) == (121, "Day 0 with [EMAIL]", "A postscript.")
+            assert list((await client.session("diary", id).page("instructions")).values()) == ["Be brief."]
+            assert "Many days." in (await (await client.submit("diary", "More", session=id)).result()).output
         await until(lambda: "shop:large" in app.seen)
         assert "charge" not in app.done

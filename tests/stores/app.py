@@ -5,7 +5,9 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from trouper import Actor, Agent, Limits, Supervisor, Toolset, handler, subscribe, tool
+from trouper import Actor, Agent, Limits, PlanMode, Supervisor, Toolset, handler, subscribe, tool
+from trouper.guardrails import redact
+from trouper.history import Summary
 from trouper.testing import ScriptedModel, call
 
 done = []
@@ -45,6 +47,14 @@ shop = Agent("shop", model=model, tools=[charge, hold, refund])
 front = Agent("front", model=model, tools=[till])
 scarce = Agent("scarce", model=model, tools=[hold], limits=Limits(concurrency=1))
 boss = Supervisor("boss", [shop, front])
+diary = Agent(
+    "diary",
+    model=ScriptedModel(lambda request: f"I recall: {request.messages[0].text[-20:]}", summary="Many days."),
+    history=Summary(messages=20),
+    hooks=[redact()],
+)
+planned = call("propose_plan", steps=[{"title": "Refund"}]), call("update_plan", done=[1]), "Refunded."
+planner = Agent("planner", model=ScriptedModel(*planned), plugins=[PlanMode()])
 
 
 @subscribe("agent.run.after")
@@ -65,4 +75,4 @@ class Basket(Actor):
         return self.items
 
 
-HOSTED = (till, shop, front, scarce, boss, Basket)
+HOSTED = (till, shop, front, scarce, boss, diary, planner, Basket)

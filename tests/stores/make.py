@@ -52,6 +52,13 @@ async def fill(client):
             await finish("shop", "nothing", id=f"counted{n}", user="ada", budgets=budgets)
         short = Budget(requests=1, on_spent="park")
         await reaches(await client.submit("shop", "charge", id="parked", budgets=short), "parked")
+        for n in range(60):  # Enough for summaries and a snapshot.
+            await finish("diary", f"Day {n} with ada@example.com", session="ada", id=str(n))
+        session = client.session("diary", "ada")
+        await session.append("A postscript.")
+        await session.instruct("Be brief.")
+        await session.fork("copy")
+        await reaches(await client.submit("planner", "Refund it", id="planned", user="ada"), "waiting")
         await take((await client.map("shop", ["nothing"], id="group")).results(), 1)
     await client.map("shop", ["nothing", "nothing"], id="group")
     await client.submit("shop", "nothing", session="Zoë / 1", id="2", user="ada", priority="high")
