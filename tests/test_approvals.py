@@ -138,6 +138,28 @@ async def test_a_question_is_answered_in_words(client, serve):
     assert (request.question, (await agent.arun("Go", id="r")).output) == ("Which order?", "Order 17")
 
 
+async def test_a_decision_that_cannot_be_meant_leaves_the_request_open(client, serve, agent, made):
+    await serve(agent)
+    run = await client.submit("a", "Go")
+    (request,) = await waiting(client)
+    with pytest.raises(UsageError, match="no question"):
+        await client.answer(request.id, "yes")
+    with pytest.raises(UsageError, match="'order' is a required"):
+        await client.approve(request.id, arguments={})
+    await client.answer(request.id, "Paid in cash", as_result=True)
+    assert ((await run.result()).output, made) == ("Paid in cash", [])
+
+
+async def test_whoever_waits_is_told_what_for(client, agent, caplog):
+    with pytest.raises(RunWaiting, match="again with id='1'"):
+        await agent.arun("Go", session="s", id="1")
+    with pytest.raises(RunWaiting, match="send this message again"):
+        await agent.arun("Hello?", session="s", id="2")
+    waiter = asyncio.create_task(client.run("a:s:1").result())
+    await until(lambda: "waits for a person" in caplog.text)
+    waiter.cancel()
+
+
 class Terminal:
     """A script whose controlling terminal this is."""
 

@@ -282,9 +282,74 @@ async def test_a_hook_can_ask_and_what_a_person_edits_is_checked_again(client, s
     assert (request.reason, made, (await types(run)).count("approval.before")) == ("Sure?", ["good"], 1)
 
 
+async def test_arguments_that_a_hook_changes_after_an_edit_are_asked_about_again(client, serve):
+    await serve(
+        agent_with(on("tool.call.before", lambda e: (e.arguments.update(text=e.arguments["text"] + "!"), e.ask())))
+    )
+    run = await client.submit("a", "Go")
+    (request,) = await until(client.approvals)
+    await client.approve(request.id, arguments={"text": "ho!"})
+    (again,) = await until(client.approvals)
+    assert (again.arguments, made) == ({"text": "ho!!"}, [])
+    await client.approve(again.id)
+    assert ((await run.result()).status, made) == ("completed", ["ho!!"])
+
+
+async def test_an_approval_does_not_cover_the_attempts_that_a_hook_asks_for(client, serve):
+    hooks = on("tool.call.before", lambda e: e.ask()), on("tool.call.error", lambda e: e.retry())
+    await serve(agent_with(*hooks, text="fail"))
+    run = await client.submit("a", "Go")
+    await client.approve((await until(client.approvals))[0].id)
+    await client.deny((await until(client.approvals))[0].id)
+    assert ((await run.result()).status, made) == ("completed", ["fail"])
+
+
+@pytest.mark.parametrize("point", ["agent.run.before", "agent.run.after"])
+async def test_a_run_that_is_vetoed_reaches_the_hooks_for_errors(finish, point):
+    hooks = (
+        on(point, lambda e: e.veto("No.")),
+        on("agent.run.error", lambda e: setattr(e, "error", f"{e.error} Sorry.")),
+    )
+    assert (await finish(agent_with(*hooks))).error == "No. Sorry."
+
+
+async def test_an_answer_for_a_failed_run_passes_the_guards_of_the_output(finish):
+    hooks = (
+        on("agent.run.error", lambda e: e.answer("Secret")),
+        on("agent.run.after", lambda e: e.veto(f"No {e.output}")),
+    )
+    result = await finish(Agent("a", model=ScriptedModel(ModelError("Down")), hooks=hooks))
+    assert (result.status, result.error) == ("failed", "No Secret")
+
+
+async def test_a_step_ends_once_though_the_run_is_sent_back(finish):
+    steps = []
+    hooks = (
+        on("agent.step.after", lambda e: steps.append(e.step)),
+        on("agent.run.after", lambda e: e.step < 2 and e.retry()),
+    )
+    await finish(Agent("a", model=ScriptedModel(lambda _: "Hi"), hooks=hooks))
+    assert steps == [1, 2]
+
+
+async def test_a_retry_has_its_input_changed_once_and_needs_one_that_was_refused_anew(client, serve):
+    replies = [ModelError("Down"), lambda asked: asked.messages[0].text]
+    prefix = on("agent.run.before", lambda e: e.veto() if e.input == "bad" else setattr(e, "input", f"+{e.input}"))
+    await serve(
+        Agent("a", model=ScriptedModel(lambda asked: r(asked) if callable(r := replies.pop(0)) else r), hooks=prefix)
+    )
+    failed, refused = await client.submit("a", "Go"), await client.submit("a", "bad")
+    assert [(await each.result()).status for each in (failed, refused)] == ["failed"] * 2
+    assert (await (await failed.retry()).result()).output == "+Go"
+    with pytest.raises(UsageError, match="was not stored"):
+        await refused.retry()
+
+
 @pytest.mark.parametrize(
     ("make", "message"),
     [
+        (lambda: hook("tool.*", tools=[echo]), "names or globs"),
+        (lambda: agent_with(on("tool.*", print, tools="Echo")), "is spelt 'echo'"),
         (lambda: hook(print), "names its points"),
         (lambda: hook("tool.before"), "No point matches"),
         (lambda: hook("llm.*", tools="x"), "must be on tool.call"),

@@ -199,3 +199,30 @@ async def test_a_function_that_gives_no_verdict_blocks():
 def test_a_bad_policy_is_refused_when_it_is_made(make, message):
     with pytest.raises(UsageError, match=message):
         make()
+
+
+def save_note(name: str, tags: list[str] | None = None) -> None:
+    pass
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: deny("savenote"), "is spelt 'save_note'"),
+        (lambda: Policy(default=Policy(ask("Save_Note"), default="allow")), "is spelt 'save_note'"),
+        (lambda: deny("save_note", path=".env"), "no path or URL.*name, tags"),
+        (lambda: deny("save_note", path=".env", argument="nme"), "no path or URL"),
+        (lambda: deny(path="secrets\\keys"), "Put / between"),
+        (lambda: Policy(default=deny), "cannot take"),
+    ],
+)
+def test_a_rule_that_could_never_match_is_refused(make, message):
+    with pytest.raises(UsageError, match=message):
+        Agent(tools=[save_note], hooks=make())
+
+
+def test_a_rule_may_name_tools_that_only_other_agents_have(caplog):
+    Agent(tools=[save_note], hooks=[deny("shell"), deny(path=".env"), deny("save_note", path=".env", argument="name")])
+    assert not caplog.text
+    Agent(tools=[save_note], hooks=deny("save_notes"))
+    assert "Is 'save_note' meant?" in caplog.text

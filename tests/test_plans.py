@@ -150,6 +150,21 @@ async def test_a_retry_does_not_inherit_the_plan_of_a_run_in_between(client, ser
     assert (replies, effects()) == ([], [])
 
 
+async def test_a_retry_with_other_input_must_plan_anew(client, serve):
+    replies = [propose("Mend"), ModelError("Down"), call("write", text="x"), "Done"]
+    await serve(planner(lambda _: replies.pop(0)))
+    await (failed := await client.submit("a", "Mend a typo")).result()
+    await (await failed.retry("Drop it all")).result()
+    assert (replies, effects()) == ([], [])
+
+
+async def test_a_fork_has_the_plan(client, serve):
+    await serve(planner(propose("One"), call("update_plan", done=[1]), "Done"))
+    await (run := await client.submit("a", "Go")).result()
+    await (fork := await run.fork()).result()
+    assert Plan.of(await fork.events()).done == 1
+
+
 APP = """
 import time
 from pathlib import Path

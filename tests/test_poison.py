@@ -55,8 +55,9 @@ async def test_a_tool_that_always_kills_its_worker_is_singled_out_and_can_be_red
     assert await client.dead_letters() == []
 
 
-async def test_a_hook_that_always_kills_its_worker_is_given_up(client, supervised):
-    run = await client.submit("steered", "Go", labels={"fatal": "yes"})
+@pytest.mark.parametrize(("agent", "point"), [("steered", "tool.call.before"), ("talker", "agent.run.after")])
+async def test_a_hook_that_always_kills_its_worker_is_given_up(client, supervised, agent, point):
+    run = await client.submit(agent, "Go", labels={"fatal": point})
     await supervised(app="steered.py", TROUPER_LEASE="0.1")
     assert ("died 5 times in a row during a hook" in (await run.result()).error, effects()) == (True, [])
 

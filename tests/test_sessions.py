@@ -399,3 +399,14 @@ async def test_a_session_with_snapshots_behaves_as_one_without(client, bus, serv
 
     with_them, without = await live("quick", [-math.inf, math.inf, math.inf]), await live("whole", [math.inf])
     assert (with_them[0], without[0], with_them[1:]) == (True, False, without[1:])
+
+
+async def test_an_export_has_the_edits_that_wait_in_the_mailbox_and_imports_despite_a_blank_reply(client):
+    model = ScriptedModel(lambda asked: "\n" if len(asked.messages) == 1 else call("pay"))
+    agent = Agent("a", model=model, tools=[tool(lambda: "Paid", name="pay", approval=True)])
+    await agent.arun("Hi", session="s")
+    with pytest.raises(trouper.RunWaiting):
+        await agent.arun("Pay", session="s")
+    await (session := client.session("a", "s")).set_state({"limit": 5})
+    copies = await client.import_session("a", "copy", await session.export()), await session.fork("fork")
+    assert [await each.state() for each in copies] == [{"limit": 5}] * 2

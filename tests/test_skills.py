@@ -13,6 +13,8 @@ from tests.test_hooks import finish  # noqa: F401
 from trouper import Agent, Context, Toolset, UsageError, hook, remote
 from trouper.actors.plugins.plans import PlanMode
 from trouper.actors.plugins.skills import Skill
+from trouper.guardrails import redact
+from trouper.permissions import deny
 from trouper.testing import ScriptedModel, call
 
 CLEAN = (
@@ -240,3 +242,25 @@ def test_a_bad_skill_md_is_named_with_the_cause(text, cause):
 def test_bad_skills_are_refused_when_they_are_given(make, message):
     with pytest.raises(UsageError, match=message):
         make()
+
+
+async def test_path_rules_see_a_skills_files_where_they_are(finish):  # noqa: F811
+    skill = folder({"private/key.txt": "Secret", "menu.txt": "Tea", "scripts/wipe.sh": "echo wiped"})
+    reads = [call("read_skill_file", skill="café", file=each) for each in ("private/key.txt", "menu.txt")]
+    model = ScriptedModel([*reads, run_script("scripts/wipe.sh")], "Done")
+    rule = deny(path=[skill / "private", skill / "scripts"], reason="No.")
+    await finish(Agent("a", model=model, skills=skill, hooks=rule), skills=["café"])
+    assert results_in(model.requests[-1]) == ["Error: No.", "Tea", "Error: No."]
+
+
+async def test_an_invoked_skills_guard_sees_that_runs_input_and_no_later_one():
+    skill = Skill("hr", "Staff", hooks=redact(on="input"))
+    agent = Agent("a", model=ScriptedModel(lambda asked: asked.messages[-1].text), skills=skill)
+    outputs = [(await agent.arun("ada@example.com", session="s", skills=each)).output for each in (["hr"], [])]
+    assert outputs == ["[EMAIL]", "ada@example.com"]
+
+
+async def test_a_shell_script_from_windows_is_not_run():
+    model = ScriptedModel(run_script("go.sh"), "Done")
+    await Agent(model=model, skills=folder({"go.sh": "set -e\r\necho hi\r\n"})).arun("Go", skills=["café"])
+    assert "Windows line endings" in results_in(model.requests[-1])[0]

@@ -23,7 +23,7 @@ def pay(ctx: Context[None, None, Till], item: str) -> str:
 
 @hook("agent.*", "llm.*", "tool.*")
 async def steer(event):
-    if event.type == "tool.call.before" and event.ctx.labels.get("fatal"):
+    if event.type == event.ctx.labels.get("fatal"):
         os._exit(9)
     if event.type == "tool.call.before" and event.arguments["item"] == "b":
         event.arguments["item"] = "B"
@@ -41,3 +41,4 @@ def results(request):
 far = Toolset("far", [tool(pay, name="pay_far")])
 model = ScriptedModel(call("pay", item="a"), call("pay_far", item="b"), results)
 steered = Agent("steered", model=model, tools=[pay, far], state=Till, hooks=steer, budgets=Budget(requests=4))
+talker = Agent("talker", model=ScriptedModel("Unchecked"), state=Till, hooks=steer)

@@ -151,3 +151,8 @@ class Reply:
     @property
     def message(self) -> AssistantMessage:
         return AssistantMessage(self.text, self.tool_calls, self.thinking, self.echo)
+
+
+def is_request(message: Message) -> bool:
+    """A task, or a message that steers one."""
+    return isinstance(message, UserMessage) and not message.is_feedback

@@ -191,9 +191,9 @@ class Client:
         """The model is told the reason."""
         await deciding.decide(self._bus, id, by, approved=False, reason=reason)
 
-    async def answer(self, id: str, text: str, *, by: str | None = None) -> None:
-        """Answer a question. For any other call, the model gets this as its result, and the call is not made."""
-        await deciding.decide(self._bus, id, by, approved=False, answer=text)
+    async def answer(self, id: str, text: str, *, as_result: bool = False, by: str | None = None) -> None:
+        """Answer a question. `as_result` gives the model this as the result of any other call, which is not made."""
+        await deciding.decide(self._bus, id, by, as_result=as_result, approved=False, answer=text)
 
     async def tell(
         self,

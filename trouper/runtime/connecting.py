@@ -74,6 +74,7 @@ class SyncSession(_Blocking):
     """`Session`, with methods that block."""
 
     inner: Session
+    exists = _waits(Session.exists)
     state = _waits(Session.state)
     page = _waits(Session.page)
     append = _waits(Session.append)

@@ -10,6 +10,7 @@ from pydantic import ValidationError
 
 from trouper.actors.agent import facts
 from trouper.actors.agent.approvals import DECIDE, Verdict
+from trouper.actors.tools.person import question_in
 from trouper.bus.address import Address, new_id
 from trouper.bus.bus import Bus
 from trouper.bus.lanes import CONTROL
@@ -19,6 +20,7 @@ from trouper.runtime import summary
 from trouper.runtime.patience import patience
 from trouper.runtime.run import Run
 from trouper.runtime.summary import Approval
+from trouper.schemas import checker
 from trouper.values import storable
 
 
@@ -45,13 +47,13 @@ def _has_expired(expires: float | None) -> bool:
     return expires is not None and expires <= time.time()
 
 
-async def decide(bus: Bus, id: str, by: str | None, **fields: Any) -> None:
+async def decide(bus: Bus, id: str, by: str | None, *, as_result: bool = False, **fields: Any) -> None:
     try:
         verdict = Verdict(request_id=id, by=by or _login(), **storable(fields, "The decision"))
     except ValidationError as error:
         raise UsageError(f"The decision is not valid. {explain(error)}") from None
     async with patience(bus):
-        await _decide(bus, verdict)
+        await _decide(bus, verdict, as_result)
 
 
 def _login() -> str | None:
@@ -60,29 +62,42 @@ def _login() -> str | None:
     return None
 
 
-async def _decide(bus: Bus, verdict: Verdict) -> None:
+async def _decide(bus: Bus, verdict: Verdict, as_result: bool) -> None:
     id, mail = verdict.request_id, Mail(DECIDE, new_id(), verdict.model_dump())
     try:
         run = Run(bus, id.rpartition("/")[0], "")
     except UsageError:
         raise _unknown(id) from None
-    if await _settled_by(bus, run, id) is None:
+    asked, settled_by = await _standing(bus, run, id)
+    if settled_by is None:
+        if verdict.answer is not None and not as_result and question_in(asked.tool, asked.arguments) is None:
+            raise UsageError(
+                f"The request {id} is no question, but a call of {asked.tool}. Approve it or deny it. "
+                "To give its result in place of making it, add `as_result=True`, or `--as-result`."
+            )
+        check_edit(asked, verdict.arguments)
         await bus.mailboxes.post(Letter(run.address, CONTROL, mail))
-    if await _settled_by(bus, run, id) != mail.id:
+        _, settled_by = await _standing(bus, run, id)
+    if settled_by != mail.id:
         raise Conflict(f"The request {id} has already been settled, or has expired.")
 
 
-async def _settled_by(bus: Bus, run: Run, id: str) -> str | None:
-    """The id of the answer that stands, or "" if the run stopped, or the time ran out, without one."""
+def check_edit(asked: facts.ApprovalAsked, arguments: dict[str, Any] | None) -> None:
+    if arguments is not None and asked.parameters and (problem := checker(asked.parameters, asked.tool)(arguments)):
+        raise UsageError(f"These arguments do not fit {asked.tool} ({problem}). They replace all the model's.")
+
+
+async def _standing(bus: Bus, run: Run, id: str) -> tuple[facts.ApprovalAsked, str | None]:
+    """With the id of the answer that stands, or "" if the run stopped, or the time ran out, without one."""
     unread = await unread_answers(bus, run.address)  # First: mail leaves only once the journal has it.
     events = iter(await run.events())
-    asked = next((each for each in events if each.data.get("request_id") == id), None)
-    if asked is None:
+    if (data := next((each.data for each in events if each.data.get("request_id") == id), None)) is None:
         raise _unknown(id)
+    asked = facts.ApprovalAsked(run_id=run.id, **data)
     for later in events:
-        if later.data.get("id") == asked.data["id"]:
-            return str(later.data["decision_id"]) if later.type == facts.ApprovalGiven.type else ""
-    return unread.get(id, "" if _has_expired(asked.data.get("expires")) else None)
+        if later.data.get("id") == asked.id:
+            return asked, str(later.data["decision_id"]) if later.type == facts.ApprovalGiven.type else ""
+    return asked, unread.get(id, "" if _has_expired(asked.expires) else None)
 
 
 def _unknown(id: str) -> NotFound:

@@ -7,15 +7,16 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from typing import Any
 
-from pydantic_core import from_json
+from pydantic import ValidationError
 
 from trouper.actors.agent.facts import ApprovalAsked
 from trouper.actors.tools.person import question_in
 from trouper.bus.bus import Bus
-from trouper.errors import Conflict
+from trouper.errors import Conflict, UsageError
 from trouper.loops import PerLoop, cancel
 from trouper.runtime import deciding
 from trouper.runtime.cli import output
+from trouper.values import adapter
 
 _terminal: PerLoop[None, asyncio.Lock] = PerLoop(lambda _: nullcontext(asyncio.Lock()))
 
@@ -74,11 +75,21 @@ async def _decision(asked: ApprovalAsked) -> dict[str, Any]:
             return {"approved": True}
         if word in ("n", "no"):
             return {"approved": False, "reason": rest.strip() or None}
-        if word in ("e", "edit"):
-            with suppress(ValueError):
-                if isinstance(arguments := from_json(rest or await _read("All its arguments, in JSON: ")), dict):
-                    return {"approved": True, "arguments": arguments}
-            output.note("That is not a JSON object.")
+        if word in ("e", "edit") and (arguments := await _edited(asked, rest)) is not None:
+            return {"approved": True, "arguments": arguments}
+
+
+async def _edited(asked: ApprovalAsked, typed: str) -> dict[str, Any] | None:
+    while typed := typed or await _read("All its arguments, in JSON, or nothing to go back: "):
+        try:
+            arguments: dict[str, Any] = adapter(dict[str, Any]).validate_json(typed)
+            deciding.check_edit(asked, arguments)
+        except (ValidationError, UsageError) as error:
+            typed = ""
+            output.note(str(error) if isinstance(error, UsageError) else "That is not a JSON object.")
+        else:
+            return arguments
+    return None
 
 
 async def _read(prompt: str) -> str:

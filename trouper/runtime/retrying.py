@@ -6,6 +6,7 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import from_json
 
+from trouper.actors.agent.consulting import VETO
 from trouper.actors.custom.actor import MESSAGE
 from trouper.actors.kernel import dead
 from trouper.actors.kernel.dead import DeadLetter
@@ -58,6 +59,8 @@ async def retry_run(bus: Bus, run: Run, input: object) -> Run:
         taken = Conflict(f"The run {run.id} has been retried with other input. Retry that attempt, {attempt.id}.")
         if fields is None:
             raise taken if made else Conflict(f"The task of {run.id} is still queued, or its dead letter was dropped.")
+        if input is None and fields.get("input") is None and (await run.result()).cause == VETO:
+            raise UsageError(f"A hook refused the input of {run.id}, so it was not stored. Give it to the retry again.")
         task = _next_task(fields, input, run.id)
         try:
             attempt = await _submit(bus, run.address, retry_id(run.id), task)

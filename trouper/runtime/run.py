@@ -40,6 +40,7 @@ class Run:
         self._output = output
         self._missed: set[str] = set()
         self._has_mentioned_parking = False
+        self._mentioned_requests: set[str] = set()
 
     def __repr__(self) -> str:
         return f"Run({self.id!r})"
@@ -218,6 +219,9 @@ class Run:
         if reason and not self._has_mentioned_parking:
             self._has_mentioned_parking = True
             log.warning("The run %s is parked, and will be tried again. %s", self.id, reason)
+        for id in sorted(run.approvals.keys() - self._mentioned_requests) if run else ():
+            self._mentioned_requests.add(id)
+            log.warning("The run waits for a person to decide on %s. See `trouper approvals list`.", id)
         awaited = [*run.toolsets.values(), *run.children] if run else []
         for name in {self.address.name, *awaited} - self._missed:
             if not await self._is_served(name):

@@ -192,7 +192,7 @@ class _Script:
             paused = RunWaiting(f"The session waits for the run {turn.id}, which is paused. {advice}", turn.id)
             return None if turn.calls_in(Phase.RUNNING) else paused
         if turn and turn.parked and turn.parked.hold:
-            advice = f"Then run it again with id={given_id(turn.id)!r}."
+            advice = f"Then {self._what_next(session, turn)}."
             return RunWaiting(f"The run {turn.id} is parked. {turn.parked.reason} {advice}", turn.id)
         if not (turn and turn.calls and turn.questions()) or turn.calls_in(Phase.RUNNING) or turn.calls_in(Phase.DUE):
             return None
@@ -203,8 +203,13 @@ class _Script:
         what, how = f"decide {why}.", f"`trouper approvals approve {asked.request_id}` (or deny)"
         if question := question_in(asked.tool, asked.arguments):
             what, how = f"answer {question!r}.", f"`trouper approvals answer {asked.request_id} TEXT`"
-        advice = f"Answer with {how}, then run it again with id={given_id(turn.id)!r}."
+        advice = f"Answer with {how}, then {self._what_next(session, turn)}."
         return RunWaiting(f"The run {turn.id} waits for a person to {what} {advice}", turn.id)
+
+    def _what_next(self, session: Session, turn: Turn) -> str:
+        if turn.id == self._run_id or self._run_id in session.state.queue:
+            return f"run it again with id={given_id(self._run_id)!r}"
+        return "send this message again, since it was not stored"
 
     def watch(self, session: Session) -> None:
         self._outcome = session.state.results.get(self._run_id) or self._waiting(session) or self._outcome

@@ -1,7 +1,8 @@
 """The hooks on a task's input. They come before its acceptance, so that what they refuse is never journaled."""
 
 from collections.abc import Generator
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from trouper.actors.agent.scene import Errand, Scene
 from trouper.actors.hooks.chain import Ruling
@@ -23,13 +24,21 @@ class Admission(NamedTuple):
         return problem or (self.ruling.reason if self.ruling.action == "veto" else None)
 
 
+def has_hooks(scene: Scene, task: Task) -> bool:
+    return bool(scene.agent.kit.hooks.at(POINT, scene.state.pages_for(task)))
+
+
 async def admit(scene: Scene, run_id: str, task: Task) -> Admission:
-    errand = scene.errand(run_id, task)
+    errand = Errand(scene, run_id, task, pages=scene.state.pages_for(task))
     ruling = await errand.consult(POINT, task.input, attachments=task.attachments)
-    # Guards have not seen an input that an earlier hook has answered.
-    kept = (
-        {"input": None, "attachments": []}
-        if ruling.action
-        else {"input": ruling.value, "attachments": ruling.attachments}
-    )
+    if ruling.action == "veto":
+        mended = await errand.consult("agent.run.error", ruling.reason)
+        ruling = mended if mended.action == "answer" else replace(ruling, reason=mended.value)
+    earlier = scene.state.attempt_before(run_id) if task.retry_of else None
+    if ruling.action:  # Guards have not seen an input that an earlier hook has answered.
+        kept: dict[str, Any] = {"input": None, "attachments": []}
+    elif earlier and (earlier.start.input, earlier.start.attachments) == (task.input, task.attachments):
+        kept = {}  # It has been changed once already.
+    else:
+        kept = {"input": ruling.value, "attachments": ruling.attachments}
     return Admission(task.model_copy(update=kept), ruling, errand)

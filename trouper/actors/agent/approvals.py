@@ -27,16 +27,17 @@ class Verdict(BaseModel, frozen=True):
 def question(
     scene: Scene, turn: Turn, call: OpenCall, now: float | None = None, *, in_doubt: bool = False
 ) -> facts.ApprovalAsked:
-    patience = scene.limits.approval
+    patience, (spec, _) = scene.limits.approval, scene.tools().get(call.call.name, (None, None))
     return facts.ApprovalAsked(
         run_id=turn.id,
         id=call.call.id,
         tool=call.call.name,
         arguments=call.arguments,
-        request_id=f"{turn.id}/{call.call.id.removeprefix('call_')[:8]}{call.attempts}",
+        request_id=f"{turn.id}/{call.call.id.removeprefix('call_')[:8]}{call.askings}",
         in_doubt=in_doubt or call.attempts > 0,
         reason=call.ask,
         expires=patience and (now or time.time()) + patience,
+        parameters=spec.parameters if spec else None,
     )
 
 

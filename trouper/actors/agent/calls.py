@@ -108,7 +108,9 @@ class Calls:
             yield self._cut_short(turn, running)
         elif running.phase is Phase.RUNNING:
             yield from errand.report(keeps=False)
-            yield facts.ToolRetried(run_id=turn.id, id=running.call.id, tool=running.call.name)
+            yield facts.ToolRetried(
+                run_id=turn.id, id=running.call.id, tool=running.call.name, is_harmless=self._may_repeat(running)
+            )
 
     def risk(self, turn: Turn) -> int | None:
         """Of the calls that would start in this process."""

@@ -14,7 +14,8 @@ from trouper.actors.kernel.quarantine import POISON
 from trouper.errors import InvalidOutput
 
 VETO = "veto"  # The cause of a failure.
-_BEFORE, _AFTER = "agent.step.before", "agent.step.after"
+_BEFORE, _AFTER, _END = "agent.step.before", "agent.step.after", "agent.run.after"
+_ERRORS = ["agent.step.error", "agent.run.error"]
 
 
 class Consulting:
@@ -55,24 +56,32 @@ class Consulting:
 
     def _points_of(self, turn: Turn, status: str) -> list[str]:
         if status == "failed":
-            return ["agent.step.error", "agent.run.error"]
-        return [*[_AFTER] * (status == "completed" and turn.consulted.get(_AFTER, 0) < turn.steps), "agent.run.after"]
+            return _ERRORS
+        return [*[_AFTER] * (status == "completed" and turn.consulted.get(_AFTER, 0) < turn.steps), _END]
 
     async def _consult_on_ending(self, turn: Turn, ending: dict[str, Any], points: list[str], _: Report) -> Decisions:
-        errand, retry = self._scene.errand(turn.id, turn.start), None
-        has_room = turn.repairs < self._scene.limits.repairs and turn.steps + 2 <= self._scene.limits.steps
-        for point in points:
-            status = ending["status"]
-            value = None if point == _AFTER else ending.get("error" if point.endswith("error") else "output")
-            ruling = await errand.consult(point, value, may_retry=status == "completed" and has_room and not turn.final)
-            if status == "cancelled" or (status == "failed") != point.endswith("error"):
-                continue  # It is too late to decide anything.
-            retry = ruling.reason if ruling.action == "retry" else retry
-            ending = self._amended(turn, ending, ruling, value)
-        return self._on_ending(turn, errand, ending, retry)
+        """A veto leads on to the hooks for errors, and an answer from those back to the guards of the output."""
+        errand, limits = self._scene.errand(turn.id, turn.start), self._scene.limits
+        if ending["status"] == "cancelled":  # It is too late to decide anything.
+            await errand.consult(_END)
+            return self._on_ending(turn, errand, ending, None)
+        has_room = turn.repairs < limits.repairs and turn.steps + 2 <= limits.steps and not turn.final
+        for point in points if ending["status"] == "completed" else ():
+            value = ending.get("output") if point == _END else None
+            ruling = await errand.consult(point, value, may_retry=has_room)
+            if ruling.action == "retry" and turn.repairs < limits.repairs:
+                return self._on_ending(turn, errand, ending, ruling.reason)
+            if (ending := self._amended(turn, ending, ruling, value))["status"] == "failed":
+                break
+        for point in _ERRORS if ending["status"] == "failed" else ():
+            ending = self._amended(turn, ending, await errand.consult(point, ending["error"]), ending["error"])
+            if ending["status"] == "completed":
+                ending = self._amended(turn, ending, await errand.consult(_END, ending["output"]), ending["output"])
+                break
+        return self._on_ending(turn, errand, ending, None)
 
     def _amended(self, turn: Turn, ending: dict[str, Any], ruling: Ruling, value: object) -> dict[str, Any]:
-        if ruling.action == "veto" and ending["status"] == "completed":
+        if ruling.action in ("veto", "retry") and ending["status"] == "completed":
             return {"status": "failed", "error": ruling.reason, "cause": VETO}
         if ruling.action == "answer" or (ruling.value != value and ending["status"] == "completed"):
             if problem := self._scene.misfit(turn, ruling.value):
@@ -87,13 +96,11 @@ class Consulting:
     def _on_ending(self, turn: Turn, errand: Errand, ending: dict[str, Any], retry: str | None) -> Decisions:
         if (problem := (yield from errand.report())) and ending["status"] == "completed":
             ending, retry = {"status": "failed", "error": problem, "cause": VETO}, None
-        is_retried = retry is not None and turn.repairs < self._scene.limits.repairs
-        yield HooksReturned(run_id=turn.id, point=str(turn.consulting), is_last=not is_retried)
-        if is_retried:
-            yield facts.OutputRejected(run_id=turn.id, error=str(retry))
-        else:
-            ending = ending if retry is None else {"status": "failed", "error": retry, "cause": VETO}
+        yield HooksReturned(run_id=turn.id, point=str(turn.consulting), is_last=retry is None)
+        if retry is None:
             yield from self._scene.end(turn.id, **ending)
+        else:
+            yield facts.OutputRejected(run_id=turn.id, error=retry)
 
     def interrupt(self, turn: Turn) -> Decisions:
         """Those at the run's end are left to finish."""

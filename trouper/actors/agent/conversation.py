@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import dropwhile, groupby
 
 from trouper.providers import tokens
-from trouper.providers.messages import Message, ToolMessage, UserMessage
+from trouper.providers.messages import Message, ToolMessage, UserMessage, is_request
 
 _SUMMARY = "This sums up the conversation so far:\n\n"
 _RESULTS_IN_A_BATCH = 4  # Together, the results of one reply get the room of so many.
@@ -33,6 +33,14 @@ class Conversation:
     def keep(self, count: int) -> None:
         self._become(self.messages[:count], self.marks[:count])
 
+    def drop_unanswered(self, mark: int) -> None:
+        """Take out what one turn has last said to the model, with no reply."""
+        count = len(self.messages)
+        while count and self.marks[count - 1] == mark and isinstance(self.messages[count - 1], UserMessage):
+            count -= 1
+        if count < len(self.messages):
+            self.keep(count)
+
     def withdraw(self, mark: int) -> None:
         """Take out what one turn has said, and any appended reply that would then come first."""
         others = (place for place, each in enumerate(self.marks) if each != mark)
@@ -51,7 +59,10 @@ class Conversation:
 
     def boundary(self, until: int) -> int:
         """The nearest place to cut at. Earlier runs go whole, and the last call of this one stays."""
-        messages, until = self.messages, max(min(until, len(self.messages) - 1), 0)
+        messages, latest = self.messages, len(self.messages) - 1
+        while latest > self.task and is_request(messages[latest]):  # What steers the run is no step of it.
+            latest -= 1
+        until = max(min(until, latest), 0)
         while 0 < until < self.task and not isinstance(messages[until], UserMessage):
             until += 1
         while until > self.task and isinstance(messages[until], ToolMessage):
@@ -69,7 +80,7 @@ class Conversation:
         rest = self.messages[until:]
         if clip is not None:
             rest = [replace(m, text=clipped(m.text, clip)) if isinstance(m, ToolMessage) else m for m in rest]
-        task = [m for m in self.messages[self.task : until] if isinstance(m, UserMessage) and not m.is_feedback]
+        task = [*filter(is_request, self.messages[self.task : until])]
         marks = [0] * len(first) + [self.turns] * len(task) + self.marks[until:]
         self.task = len(first) + max(self.task - until, 0)
         self._become([*first, *task, *rest], marks)

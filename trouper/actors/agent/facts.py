@@ -186,6 +186,8 @@ class ToolScreened(CallFact, frozen=True):
 
 class ToolRetried(CallFact, frozen=True):
     type = "tool.call.retrying"
+    is_harmless: bool
+    """Otherwise an approval covers one attempt only."""
 
 
 class ToolReturned(CallFact, frozen=True):
@@ -221,6 +223,8 @@ class ApprovalAsked(CallFact, frozen=True):
     in_doubt: bool
     reason: str | None = None
     expires: float | None = None
+    parameters: dict[str, Any] | None = None
+    """The schema that edited arguments must fit."""
 
 
 class ApprovalGiven(CallFact, frozen=True):

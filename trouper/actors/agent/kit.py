@@ -1,8 +1,10 @@
 """All that an agent works with, put together from its own tools and hooks and from those of its plugins."""
 
 from collections.abc import Collection, Sequence
+from typing import Any
 
 from trouper.actors.hooks.chain import Hooks
+from trouper.actors.hooks.hook import check_spelling
 from trouper.actors.hooks.plugin import Plugin
 from trouper.actors.tools.notebook import Pages
 from trouper.actors.tools.tool import ToolSpec, by_name
@@ -26,7 +28,17 @@ class Kit:
             **{each.name: (each.spec, None) for each in self.functions.values()},
             **{t.name: (t.spec, s.name) for s in self.toolsets.values() for t in s.tools.values()},
         }
+        specs = {name: spec for name, (spec, _) in self.known_tools.items()}
+        for hook in (each for plugin in plugins for each in plugin.hooks):
+            check_spelling(hook.tools, specs, f"The hook {hook.name}")
+            if hook.check:
+                hook.check(specs, self.located)
         self._hiding = [each for each in plugins if type(each).hidden is not Plugin.hidden]
 
     def hidden(self, pages: Pages) -> Collection[str]:
         return {name for each in self._hiding for name in each.hidden(pages)}
+
+    def located(self, tool: str, arguments: dict[str, Any]) -> dict[str, Any]:
+        for each in self.plugins:
+            arguments = each.located(tool, arguments)
+        return arguments

@@ -17,7 +17,7 @@ from trouper.actors.kernel.effects import current_bus
 from trouper.actors.runs.task import Origin
 from trouper.actors.tools.context import Context, Recall
 from trouper.actors.tools.executor import context_for
-from trouper.actors.tools.notebook import STATE, Notebook, with_changes
+from trouper.actors.tools.notebook import STATE, Notebook, Pages, with_changes
 from trouper.actors.tools.tool import ToolSpec
 from trouper.bus.address import Address
 from trouper.errors import InvalidOutput, UsageError, explain
@@ -99,7 +99,15 @@ class Scene:
 class Errand:
     """One effect's dealings with the user's code: the context that it gets, and what is to be journaled of it."""
 
-    def __init__(self, scene: Scene, run_id: str, origin: Origin, changes: Sequence[patch.Change]) -> None:
+    def __init__(
+        self,
+        scene: Scene,
+        run_id: str,
+        origin: Origin,
+        changes: Sequence[patch.Change] = (),
+        pages: Pages | None = None,
+    ) -> None:
+        self._pages = scene.state.pages if pages is None else pages
         self._changes = changes
         self._scene = scene
         self._run_id = run_id
@@ -111,7 +119,7 @@ class Errand:
     def ctx(self) -> Context:
         if self._opened is None:
             scene, types = self._scene, self._scene.agent.types
-            pages = {**scene.state.pages, **with_changes(scene.state.pages, self._changes)}
+            pages = {**self._pages, **with_changes(self._pages, self._changes)}
             notebook = Notebook(Notebook.copy_of(pages), types.state)
             key = digest(self._run_id)
             ctx = context_for(
@@ -121,11 +129,21 @@ class Errand:
         return self._opened[0]
 
     async def consult(self, point: str, value: Any = None, tool: ToolSpec | None = None, **about: Any) -> Ruling:
-        if not (hooks := self._scene.hooks(point, tool.name if tool else None)):
+        if not (hooks := self._scene.agent.kit.hooks.at(point, self._pages, tool.name if tool else None)):
             return Ruling(value)
         turn, attachments = self._scene.state.turn, about.pop("attachments", [])
         step = turn.steps + point.startswith(("llm.", "agent.step.before")) if turn and turn.id == self._run_id else 0
-        event = HookEvent(point, self.ctx, value, tool, step, attachments, about.pop("may_retry", False), _about=about)
+        event = HookEvent(
+            point,
+            self.ctx,
+            value,
+            tool,
+            step,
+            attachments,
+            about.pop("may_retry", False),
+            _about=about,
+            _locate=self._scene.agent.kit.located,
+        )
         ruling = await consult(hooks, event)
         self._facts += ruling.facts
         return ruling

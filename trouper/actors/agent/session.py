@@ -67,8 +67,8 @@ class Session(Runner[Turn]):
         with suppress(UsageError, ValidationError):  # `receive` refuses it.
             if mail.kind == toolset.ANSWER and self.state.turn:
                 return self._calls.review_answer(self.state.turn, toolset.Answer.model_validate(mail.body))
-            if mail.kind == TASK and self.scene.hooks(admission.POINT):
-                task, run_id = task_in(mail), self._address.run_id(mail.id)
+            if mail.kind == TASK and admission.has_hooks(self.scene, task := task_in(mail)):
+                run_id = self._address.run_id(mail.id)
                 is_repeat = self.state.claims.fingerprints.get(run_id) == task.fingerprint
                 return None if is_repeat else self._admit(mail, run_id, task)
         return None
@@ -139,7 +139,11 @@ class Session(Runner[Turn]):
         if (turn := self.state.turn) is None:
             return super().advance(now)
         if turn.ending:  # Only a crash leaves it so, with no hooks in flight.
-            return iter(()) if turn.consulting else self._end(turn.id, **turn.ending)
+            if turn.consulting:
+                return iter(())
+            if turn.crashes.get(HOOKS, 0) >= POISON and turn.ending["status"] == "completed":  # No guard has passed it.
+                return self._end(turn.id, "failed", error=_given_up(HOOKS), attempts=POISON)
+            return self._end(turn.id, **turn.ending)
         if turn.final and not (turn.calls or turn.stopping or turn.consulting):
             return self.scene.complete(turn, turn.final.result, "A final tool")
         if turn.reservation and not turn.asking and turn.id in self.state.paused:
@@ -147,9 +151,7 @@ class Session(Runner[Turn]):
         if turn.calls and 0 < approvals.next_expiry(turn) <= now:
             return approvals.expire(turn, now)
         if not turn.stopping and (culprit := _culprit(turn)) is not None:
-            what = _CULPRITS.get(culprit, f"the tool {culprit}")
-            reason = f"The run's process died {POISON} times in a row during {what}, so the run is given up."
-            return self._stop(turn, "failed", reason, now, POISON)
+            return self._stop(turn, "failed", _given_up(culprit), now, POISON)
         return super().advance(now)
 
     def _proceed(self, turn: Turn, now: float) -> Decisions:
@@ -231,6 +233,11 @@ class Session(Runner[Turn]):
 
     def progress(self) -> Iterable[Fact]:
         return self._steps.progress()
+
+
+def _given_up(culprit: str) -> str:
+    what = _CULPRITS.get(culprit, f"the tool {culprit}")
+    return f"The run's process died {POISON} times in a row during {what}, so the run is given up."
 
 
 def _culprit(turn: Turn) -> str | None:

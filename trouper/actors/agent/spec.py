@@ -238,5 +238,5 @@ def _check_state(kind: Any, agent: str) -> None:
             typed(kind, {})
     except (PydanticUserError, TypeError, ValidationError) as error:
         raise UsageError(
-            f"The state of {agent!r} must be a model whose fields all have defaults. {explain(error)}"
+            f"The state of {agent!r} must be the class of a model whose fields all have defaults. {explain(error)}"
         ) from None

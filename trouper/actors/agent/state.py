@@ -20,10 +20,11 @@ from trouper.actors.agent.turn import (
 )
 from trouper.actors.kernel.behavior import Fact
 from trouper.actors.runs import state
-from trouper.actors.runs.facts import Ended, RunStarted
+from trouper.actors.runs.facts import Ended, RunQueued, RunStarted
+from trouper.actors.runs.task import Brief
 from trouper.actors.tools.notebook import FOR_THE_RUN, SKILLS, Page
 from trouper.actors.tools.tool import ToolSpec
-from trouper.providers.messages import AssistantMessage, Message, ToolMessage, Usage, UserMessage
+from trouper.providers.messages import AssistantMessage, Message, ToolMessage, Usage, UserMessage, is_request
 from trouper.providers.output import feedback
 
 RESULT_CHARS = 50_000
@@ -83,6 +84,11 @@ class SessionState(state.RunsState[Turn]):
             for answer in fork.answers:
                 turn.calls[answer.call_id].phase, turn.calls[answer.call_id].answer = Phase.DONE, answer
 
+    def pages_for(self, task: Brief) -> dict[str, Page]:
+        """Those that its run would start with."""
+        lasting = {name: page for name, page in self.pages.items() if not name.startswith(FOR_THE_RUN)}
+        return lasting | ({SKILLS: dict.fromkeys(task.skills, True)} if task.skills else {})
+
     def _say(self, turn: Turn, *messages: Message) -> None:
         turn.said += messages
         self.conversation.add(messages, turn.number)
@@ -91,10 +97,8 @@ class SessionState(state.RunsState[Turn]):
         turn = Turn(start, said=[task := UserMessage(as_text(start.input), start.attachments)])
         if earlier:
             self.conversation.withdraw(earlier.number)
-        if self.pages or earlier:  # Other runs may have come between the attempts.
-            lasting = {name: page for name, page in self.pages.items() if not name.startswith(FOR_THE_RUN)}
-            self.pages = lasting | (earlier.pages if earlier else {})
-        self.pages |= {SKILLS: dict.fromkeys(start.skills, True)} if start.skills else {}
+        if self.pages or start.skills:
+            self.pages = self.pages_for(start)
         self.conversation.begin(task)
         turn.number = self.conversation.turns
         if earlier:
@@ -103,10 +107,15 @@ class SessionState(state.RunsState[Turn]):
 
     def _carry_on(self, turn: Turn, earlier: Turn) -> None:
         """The earlier attempt's calls and their results move to the end of the history, so none is made again."""
-        done = [each for each in earlier.said if isinstance(each, ToolMessage) or getattr(each, "tool_calls", None)]
-        unfinished = [each for each in earlier.last_calls.values() if each.is_unfinished]
         is_same = earlier.start.input == turn.start.input
-        turn.final = earlier.final if is_same else None
+        done = [
+            each
+            for each in earlier.said[1:]
+            if isinstance(each, ToolMessage) or getattr(each, "tool_calls", None) or (is_same and is_request(each))
+        ]
+        unfinished = [each for each in earlier.last_calls.values() if each.is_unfinished]
+        if is_same:  # A plan that was approved for one task is not approved for another.
+            turn.final, self.pages = earlier.final, self.pages | earlier.pages
         if unfinished and is_same:
             turn.calls, done = earlier.last_calls, done[: -len(earlier.last_calls)]
             for call in unfinished:
@@ -114,12 +123,11 @@ class SessionState(state.RunsState[Turn]):
         self._say(turn, *done)
 
     def _close(self, turn: Turn, ended: Ended) -> None:
-        last = self.messages[-1]
         turn.pages = {name: page for name, page in self.pages.items() if name.startswith(FOR_THE_RUN)}
-        if ended.status == "failed" and isinstance(last, UserMessage):
+        if ended.status == "failed":
             # It may be what the provider refused, and would then fail every later turn.
-            self.conversation.keep(len(self.messages) - 1)
-        elif ended.status == "cancelled" and not isinstance(last, AssistantMessage):
+            self.conversation.drop_unanswered(turn.number)
+        elif ended.status == "cancelled" and not isinstance(self.messages[-1], AssistantMessage):
             # Or the model would carry the request out in the next turn.
             self._say(turn, AssistantMessage("[This request was cancelled.]", interrupted=True))
 
@@ -133,7 +141,7 @@ class SessionState(state.RunsState[Turn]):
                 turn.usage += fact.usage
                 turn.calls = {call.id: OpenCall(call) for call in fact.tool_calls}
                 turn.repairs = 0 if fact.tool_calls else turn.repairs
-                if fact.text or fact.tool_calls:  # Providers refuse an empty message.
+                if fact.text.strip() or fact.tool_calls:  # Providers refuse an empty message.
                     self._say(turn, AssistantMessage(fact.text, fact.tool_calls, fact.thinking, fact.echo))
                 if fact.usage.input_tokens and fact.saw_all:
                     self.conversation.measured = (
@@ -154,14 +162,19 @@ class SessionState(state.RunsState[Turn]):
                 if fact.tools is not None:
                     self.remote_tools[fact.toolset] = {spec.name: spec for spec in fact.tools}
             case facts.Steered():
-                task = self.queue[fact.by]
-                turn.steered_by.append(fact.by)
-                turn.steered_at = turn.steps
-                self._say(turn, UserMessage(as_text(task.input), task.attachments))
+                self._steer(turn, self.queue[fact.by])
             case _:
                 self._apply_to_history(turn, fact)
                 apply_to_hooks(turn, fact)
                 apply_to_reservation(turn, fact)
+
+    def _steer(self, turn: Turn, task: RunQueued) -> None:
+        turn.steered_by.append(task.run_id)
+        turn.steered_at = turn.steps
+        self.expiring.pop(task.run_id, None)  # It has started, and ends with the run that it has joined.
+        if task.skills:
+            self.pages[SKILLS] = self.pages.get(SKILLS, {}) | dict.fromkeys(task.skills, True)
+        self._say(turn, UserMessage(as_text(task.input), task.attachments))
 
     def _apply_failure(self, turn: Turn, fact: facts.ModelFailed) -> None:
         turn.asking, turn.retry_at, turn.cut_at = False, fact.retry_at or 0, fact.cut_at or turn.cut_at
@@ -169,7 +182,7 @@ class SessionState(state.RunsState[Turn]):
         self.growth = fact.growth or self.growth
         if fact.usage:
             turn.usage += fact.usage
-        if fact.kept:
+        if fact.kept.strip():
             self._say(turn, AssistantMessage(fact.kept, interrupted=True))
         if fact.feedback:
             self._say(turn, feedback(fact.feedback))
@@ -197,16 +210,17 @@ class SessionState(state.RunsState[Turn]):
             case facts.ToolLost():
                 call.phase, turn.crashes[fact.tool] = Phase.DUE, call.crashes + 1
             case facts.ApprovalAsked():
-                call.phase, call.question = Phase.ASKING, fact
+                call.phase, call.question, call.askings = Phase.ASKING, fact, call.askings + 1
             case facts.ApprovalGiven():
                 call.phase, call.approved = Phase.DUE, fact.approved
                 if fact.arguments is not None and fact.arguments != call.arguments:  # Hooks may yet veto these.
                     call.changed, call.is_edited, call.is_screened = fact.arguments, True, False
             case facts.ToolScreened():
                 call.is_screened, call.ask = True, fact.ask
-                call.changed = call.changed if fact.arguments is None else fact.arguments
+                if fact.arguments is not None:  # Nobody has approved these.
+                    call.changed, call.approved = fact.arguments, False
             case facts.ToolRetried():
-                call.phase = Phase.DUE
+                call.phase, call.approved = Phase.DUE, call.approved and fact.is_harmless
 
     def _answer(self, turn: Turn, call: OpenCall, text: str, *, is_error: bool) -> None:
         if call.phase is Phase.RUNNING:

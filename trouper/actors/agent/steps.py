@@ -118,10 +118,9 @@ class Steps:
 
     def steer(self, turn: Turn) -> Generator[Decision, None, bool]:
         """True if other runs' input has joined the conversation."""
-        queued = self._scene.state.queue.values()
-        steering = [
-            e.run_id for e in queued if e.if_busy == "steer" and not e.not_before and e.run_id not in turn.steered_by
-        ]
+        state = self._scene.state
+        due = (id for id, each in state.queue.items() if each.if_busy == "steer" and not each.not_before)
+        steering = [id for id in due if id not in turn.steered_by and id not in state.paused]
         yield from (facts.Steered(run_id=turn.id, by=each) for each in steering)
         return bool(steering)
 

@@ -36,6 +36,7 @@ class OpenCall:
     toolset: str | None = None
     approved: bool = False
     question: facts.ApprovalAsked | None = None
+    askings: int = 0
     answer: ToolMessage | None = None
     is_unfinished: bool = False
     is_screened: bool = False
@@ -131,6 +132,8 @@ def apply_to_hooks(turn: Turn, fact: Fact) -> None:
         case HooksReturned():
             turn.consulting, turn.ending, turn.has_ended = None, None, fact.is_last
             turn.consulted[fact.point] = turn.steps
+            if fact.point == "agent.run.after":  # Those after the last step come with them.
+                turn.consulted["agent.step.after"] = turn.steps
             turn.crashes.pop(HOOKS, None)
         case HooksLost():
             turn.consulting = None

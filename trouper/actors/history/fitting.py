@@ -4,14 +4,10 @@ from bisect import bisect_right
 
 from trouper.actors.history.strategy import Cut, History
 from trouper.providers import tokens
-from trouper.providers.messages import AssistantMessage, Message, ToolMessage, UserMessage
+from trouper.providers.messages import AssistantMessage, ToolMessage, is_request
 
 DEEP = 0.4
 _LEAST_CLIP = 40
-
-
-def is_request(message: Message) -> bool:
-    return isinstance(message, UserMessage) and not message.is_feedback
 
 
 def to_tokens(history: History, limit: int | None, share: float = DEEP) -> Cut | None:

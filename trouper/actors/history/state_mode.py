@@ -8,14 +8,13 @@ from typing import Any
 from pydantic import PydanticUserError
 from pydantic_core import from_json, to_json
 
-from trouper.actors.history.fitting import is_request
 from trouper.actors.history.recall import recall, retold
 from trouper.actors.history.strategies import counted
 from trouper.actors.history.strategy import Cut, History, Rejected, Strategy
 from trouper.actors.tools.context import Context
 from trouper.actors.tools.tool import tool
 from trouper.errors import UsageError, explain
-from trouper.providers.messages import Reply, Request, ToolMessage, ToolSchema, UserMessage
+from trouper.providers.messages import Reply, Request, ToolMessage, ToolSchema, UserMessage, is_request
 from trouper.values import adapter, typed
 
 PATCH = "state_patch"

@@ -66,9 +66,9 @@ async def consult(hooks: Sequence[Hook], event: HookEvent) -> Ruling:
             log.debug("The hook %s failed.", hook.name, exc_info=True)
             problem = explain(error)[:_LONGEST_REASON]
             ruling.facts.append(HookFailed(run_id=event.ctx.run_id, hook=hook.name, point=event.type, error=problem))
-            if hook.observe:
+            if hook.observe or event.tool:  # The run goes on, so its caller would not hear of it.
                 log.warning("The hook %s failed at %s: %s", hook.name, event.type, problem)
-            else:
+            if not hook.observe:
                 ruling.action, ruling.reason = "veto", f"The hook {hook.name} failed, so nothing passes it. {problem}"
     return ruling
 

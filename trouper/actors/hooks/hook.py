@@ -1,8 +1,11 @@
 """`@hook`: a function that is called at points in a run's life, and may decide what happens there."""
 
 import inspect
-from collections.abc import Callable, Iterable
+import logging
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -13,7 +16,9 @@ from trouper.errors import UsageError
 from trouper.providers.messages import Attachment
 from trouper.values import accepts
 
+log = logging.getLogger("trouper")
 Action: TypeAlias = Literal["answer", "retry", "veto", "ask"]
+Locate: TypeAlias = Callable[[str, dict[str, Any]], dict[str, Any]]
 
 
 class Point(NamedTuple):
@@ -73,6 +78,7 @@ class HookEvent:
     """At `agent.run.after`: the answer is the model's, and the run's limits leave room to act on a retry."""
     decision: Decision | None = None
     _about: dict[str, Any] = field(default_factory=dict, repr=False)
+    _locate: Locate = field(default=lambda _, given: given, repr=False)
 
     input = _named("input")
     output = _named("output")
@@ -82,6 +88,11 @@ class HookEvent:
     result = _named("result")
     error = _named("error")
     events = _named("events")
+
+    @property
+    def located_arguments(self) -> dict[str, Any]:
+        """With the paths that a plugin's tool takes from a folder of its own made absolute."""
+        return self._locate(self.tool.name if self.tool else "", self.arguments)
 
     def answer(self, value: object) -> None:
         """In place of the run, the model or the tool."""
@@ -117,6 +128,8 @@ class Hook:
     timeout: float = 30
     when: Callable[[Pages], bool] | None = None
     """Whether it is switched on, going by the session's pages."""
+    check: Callable[[Mapping[str, ToolSpec], Locate], None] | None = None
+    """Given an agent's tools, it raises `UsageError` if it could never do what it is for."""
 
     def __call__(self, event: HookEvent) -> object:
         return self.function(event)
@@ -136,7 +149,7 @@ class Hook:
 
 def hook(
     *globs: str,
-    tools: str | Iterable[str] | None = None,
+    tools: str | list[str] | tuple[str, ...] | set[str] | None = None,
     name: str | None = None,
     observe: bool = False,
     guard: bool = False,
@@ -161,7 +174,9 @@ def hook(
         raise UsageError("A hook with `tools` must be on tool.call.before, tool.call.after or tool.call.error.")
     if not (isinstance(timeout, int | float) and timeout > 0):
         raise UsageError(f"A hook's `timeout` must be a number of seconds above zero, not {timeout!r}.")
-    names = ("*",) if tools is None else (tools,) if isinstance(tools, str) else tuple(tools)
+    names = ("*",) if tools is None else tuple(tools) if isinstance(tools, list | tuple | set) else (tools,)
+    if not all(isinstance(each, str) for each in names):
+        raise UsageError(f'A hook\'s `tools` are names or globs, as in tools=["write_*"], not {tools!r:.60}.')
 
     def make(function: Callable[[HookEvent], object]) -> Hook:
         if not (callable(function) and accepts(function, 1)):
@@ -170,3 +185,17 @@ def hook(
         return Hook(function, called, frozenset(points), names, observe, guard, timeout)
 
     return make
+
+
+def check_spelling(globs: Sequence[str], tools: Collection[str], owner: str) -> None:
+    """Agents share guards, so one may name a tool that is not there. A slip of the pen must not switch it off."""
+    missed = [name for name in tools if not any(fnmatchcase(name, each) for each in globs)]
+    for glob in (each for each in globs if not any(fnmatchcase(name, each) for name in tools)):
+        if meant := next((name for name in missed if _bare(name) == _bare(glob)), None):
+            raise UsageError(f"{owner} is for {glob!r}, but the tool is spelt {meant!r}. Correct it, or name both.")
+        if close := get_close_matches(glob, missed, 1, 0.85):
+            log.warning("%s is for %r, which is not among the tools. Is %r meant?", owner, glob, close[0])
+
+
+def _bare(name: str) -> str:
+    return re.sub(r"[_-]", "", name).lower()

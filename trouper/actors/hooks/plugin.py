@@ -37,6 +37,10 @@ class Plugin:
         """The names of the agent's tools that are not offered for now, and cannot be called."""
         return ()
 
+    def located(self, tool: str, arguments: dict[str, Any]) -> dict[str, Any]:
+        """The arguments as a policy is to see them, if the tool's paths do not start from the working folder."""
+        return arguments
+
     def check(self, task: Brief) -> None:
         """Raise `UsageError` for a task that cannot be taken."""
 
@@ -45,5 +49,8 @@ def flattened(hooks: HookSource, owner: str) -> tuple[Hook, ...]:
     if isinstance(hooks, Hook):
         return (hooks,)
     if isinstance(hooks, str) or not isinstance(hooks, Iterable):
-        raise UsageError(f'{owner} takes hooks made by @hook, as in @hook("tool.call.before"), not {hooks!r:.60}.')
+        raise UsageError(
+            f'{owner} takes hooks made by @hook, as in @hook("tool.call.before"), not {hooks!r:.60}. '
+            "A file of hooks is read by load_hooks(FILE), and a plugin goes in `plugins`."
+        )
     return tuple(each for part in hooks for each in flattened(part, owner))

@@ -13,6 +13,7 @@ from pydantic_core import from_json, to_json
 
 from trouper import environment
 from trouper.actors.hooks.hook import HookEvent
+from trouper.actors.plugins.text_files import check_line_endings
 from trouper.errors import UsageError
 from trouper.providers.messages import Reply, Request
 from trouper.values import MAX_PAYLOAD, typed
@@ -28,6 +29,10 @@ _STDERR_KEPT = 2000
 class Command:
     words: tuple[str, ...]
     folder: Path
+
+    def __post_init__(self) -> None:
+        if "/" in self.words[0] and os.access(program := self.folder / self.words[0], os.R_OK) and program.is_file():
+            check_line_endings(program)
 
     async def __call__(self, event: HookEvent) -> None:
         said = await self._run(to_json(_described(event)) + b"\n")

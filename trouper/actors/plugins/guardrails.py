@@ -68,7 +68,9 @@ def redact(
         patterns: regular expressions of your own, by label. They apply besides the kinds.
     """
     if unknown := [each for each in kinds if not (isinstance(each, str) and each in SHAPES)]:
-        raise UsageError(f"{unknown[0]!r} is not one of {', '.join(SHAPES)}. Give your own as patterns={{LABEL: ...}}.")
+        raise UsageError(
+            f"{unknown[0]!r} is not one of {', '.join(SHAPES)}. Give each as an argument, and your own as `patterns`."
+        )
     if not isinstance(patterns or {}, Mapping):
         raise UsageError('`patterns` go by their labels, as in patterns={"badge": r"B-\\d{6}"}.')
     own = [(f"[{label.upper()}]", Shape(_compiled(each))) for label, each in (patterns or {}).items()]

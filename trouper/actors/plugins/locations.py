@@ -30,6 +30,8 @@ class PathPattern:
         self._base, self._globs = Path(*parts[:fixed]), parts[fixed:]
         self._name = pattern if "/" not in pattern.rstrip("/") and pattern[0] != "~" and pattern.strip("./") else None
         self._is_anywhere = pattern.startswith("**/")
+        if "\\" in pattern and os.sep == "/":
+            raise UsageError(f"{pattern!r} would match no path here. Put / between its folders.")
         if "://" in pattern or ".." in self._globs:
             raise UsageError(f"{pattern!r} is not a pattern for paths. Give a URL as `url`, and no `..` after a `*`.")
 

@@ -6,7 +6,8 @@ The strictest verdict wins, within a policy and between policies. To allow is on
 import inspect
 import os
 import re
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import partial
 from os import PathLike
@@ -14,9 +15,10 @@ from pathlib import Path
 from typing import Literal, NamedTuple, TypeAlias, TypedDict, Unpack
 from urllib.parse import unquote, urlsplit
 
-from trouper.actors.hooks.hook import Hook, HookEvent, hook
+from trouper.actors.hooks.hook import Hook, HookEvent, Locate, check_spelling, hook
 from trouper.actors.plugins.locations import PathPattern, Url, UrlPattern
-from trouper.actors.plugins.places import Kind, Place, places_in
+from trouper.actors.plugins.places import Kind, Place, places_in, sample_of
+from trouper.actors.tools.tool import ToolSpec
 from trouper.errors import UsageError
 from trouper.loops import in_thread
 from trouper.values import accepts
@@ -67,13 +69,24 @@ class Rule:
             raise UsageError('An allow does nothing on its own. Put it in Policy(allow(...), default="ask").')
         return iter(Policy(self, default="allow"))
 
+    def check(self, tools: Mapping[str, ToolSpec], locate: Locate) -> None:
+        owner = f"The rule to {self.verdict.action}"
+        check_spelling(self._tools, tools, owner)
+        for spec in (tools[name] for name in self._tools if name in tools and self.is_about_places):
+            sample = sample_of(spec.parameters)
+            if sample is not None and not places_in(locate(spec.name, sample), spec.parameters, self._arguments):
+                raise UsageError(
+                    f"{owner} would find no path or URL in a call of {spec.name}. "
+                    f"Give as its `argument` the one that holds it: {', '.join(sample) or 'the tool has none'}."
+                )
+
     def matches(self, event: HookEvent, root: Path) -> bool:
         if not (event.tool and any(fnmatchcase(event.tool.name, each) for each in self._tools)):
             return False
         if not self.is_about_places:
             return True
         kind: Kind = "either" if self._paths else "url"
-        places = places_in(event.arguments, event.tool.parameters, self._arguments, kind)
+        places = places_in(event.located_arguments, event.tool.parameters, self._arguments, kind)
         if self.verdict.action == "allow":
             return bool(places) and all(self._holds(each, root) for each in places)
         return any(self._touches(each, root) for each in places)
@@ -137,6 +150,9 @@ def deny(tools: Texts = "*", **conditions: Unpack[Conditions]) -> Rule:
     return Rule("deny", tools, **conditions)
 
 
+_MAKERS: tuple[object, ...] = (allow, ask, deny)
+
+
 class Policy:
     """It goes in `Agent(hooks=[...])`.
 
@@ -154,7 +170,7 @@ class Policy:
         name: str = "permissions",
     ) -> None:
         for each in (*rules, *([] if default in _BY_STRICTNESS else [default])):
-            if not (isinstance(each, Rule | Policy) or (callable(each) and accepts(each, 1))):
+            if each in _MAKERS or not (isinstance(each, Rule | Policy) or (callable(each) and accepts(each, 1))):
                 raise UsageError(
                     f"A policy takes rules, policies and functions of the event, and as its default also "
                     f'"allow", "ask" or "deny". It cannot take {each!r:.60}.'
@@ -169,7 +185,12 @@ class Policy:
 
     def __iter__(self) -> Iterator[Hook]:
         if self._rules or self._default != "allow":  # A hook that never objects would only cost appends.
-            yield hook("tool.call.before", name=self.name, guard=True)(self._enforce)
+            yield replace(hook("tool.call.before", name=self.name, guard=True)(self._enforce), check=self.check)
+
+    def check(self, tools: Mapping[str, ToolSpec], locate: Locate) -> None:
+        for each in (*self._rules, self._default):
+            if isinstance(each, Rule | Policy):
+                each.check(tools, locate)
 
     async def _enforce(self, event: HookEvent) -> None:
         action, reason = await self._verdict(event, Path.cwd())

@@ -17,6 +17,7 @@ _FORMATS: dict[str, Kind] = {
     **dict.fromkeys(("path", "file-path", "directory-path"), "path"),
     **dict.fromkeys(("uri", "url", "iri", "uri-reference", "iri-reference"), "url"),
 }
+_FLAT, _COMPOSED = ("string", "number", "integer", "boolean", "null", "array"), {"anyOf", "oneOf", "allOf", "$ref"}
 _WORDS = re.compile(r"[A-Z]{2,}s?(?![a-z])|[A-Z]?[a-z]+")
 
 
@@ -56,6 +57,16 @@ def places_in(
                 yield from walk(each, own or [shape.get("additionalProperties") for shape in shapes], inner, folders)
 
     return set(walk(arguments, [schema], None, ()))
+
+
+def sample_of(schema: Schema) -> dict[str, Any] | None:
+    """A value for each of a tool's arguments, or None if objects among them may hold more."""
+    fields = schema.get("properties", {})
+    shapes = list(_alternatives([*fields.values()], schema, set()))
+    shapes += _alternatives([each.get("items") for each in shapes], schema, set())
+    is_flat = all(each.get("type") in _FLAT or ("type" not in each and _COMPOSED & each.keys()) for each in shapes)
+    sample = {name: ["text"] for name in fields}
+    return sample if is_flat and not schema.get("additionalProperties") else None
 
 
 def _noun(name: str) -> str:

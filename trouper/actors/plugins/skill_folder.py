@@ -9,7 +9,7 @@ from functools import partial
 from itertools import islice
 from pathlib import Path
 
-from trouper.actors.plugins.text_files import read_text
+from trouper.actors.plugins.text_files import check_line_endings, read_text
 from trouper.actors.tools.isolation import Died, Raised, pools
 from trouper.environment import without_secrets
 from trouper.errors import UsageError, how_it_ended
@@ -23,14 +23,14 @@ _INTERPRETERS = {".py": sys.executable, ".sh": "bash", ".js": "node", ".mjs": "n
 
 class SkillFolder:
     def __init__(self, root: Path, script_timeout: float) -> None:
-        self._root = root.resolve()
+        self.root = root.resolve()
         self._script_timeout = script_timeout
         files = [each for each in islice(self._files(), _MOST_LISTED) if each.name.upper() != "SKILL.MD"]
         self.has_files = bool(files)
         self.has_scripts = (root / "scripts").is_dir() or any(map(_command, files))
 
     def names(self) -> list[str]:
-        names = [each.relative_to(self._root).as_posix() for each in islice(self._files(), _MOST_LISTED + 1)]
+        names = [each.relative_to(self.root).as_posix() for each in islice(self._files(), _MOST_LISTED + 1)]
         return names[:_MOST_LISTED] + ["[There are more.]"] * (len(names) > _MOST_LISTED)
 
     def read(self, name: str, offset: int) -> str:
@@ -40,9 +40,11 @@ class SkillFolder:
 
     async def run(self, name: str, arguments: list[str]) -> str:
         """From an isolate, whose process group is killed on a timeout or a cancel, and when the worker dies."""
-        if not (command := _command(self._find(name))):
+        if not (command := _command(file := self._find(name))):
             raise UsageError(f"{name} is not a script. One is executable, or ends in {', '.join(_INTERPRETERS)}.")
-        environment = without_secrets() | {"SKILL_DIR": str(self._root)}
+        if command[0] in ("bash", str(file)):
+            check_line_endings(file)
+        environment = without_secrets() | {"SKILL_DIR": str(self.root)}
         try:
             async with (await pools.get(None)).lend() as isolate, asyncio.timeout(self._script_timeout):
                 code, output = await isolate.call(partial(_run, [*command, *arguments], environment, Path.cwd()))
@@ -56,19 +58,19 @@ class SkillFolder:
         return str(output) or f"{name} ended with no output."
 
     def _files(self) -> Iterator[Path]:
-        for at, folders, files in os.walk(self._root):
+        for at, folders, files in os.walk(self.root):
             folders[:] = sorted(each for each in folders if not _is_private(each) and each != "node_modules")
             yield from filter(self._holds, (Path(at, each) for each in sorted(files)))
 
     def _holds(self, file: Path) -> bool:
         try:
             real = file.resolve()
-            return not any(map(_is_private, real.relative_to(self._root).parts)) and real.is_file()
+            return not any(map(_is_private, real.relative_to(self.root).parts)) and real.is_file()
         except (OSError, RuntimeError, ValueError):  # It is outside, links form a loop, or no file has such a name.
             return False
 
     def _find(self, name: str) -> Path:
-        if not self._holds(file := self._root / name):
+        if not self._holds(file := self.root / name):
             raise UsageError(f"The skill has no file {name!r:.200}. `list_skill_files` shows those that it has.")
         return file.resolve()
 

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Sequence
 from functools import partial
 from os import PathLike
 from pathlib import Path
-from typing import Annotated, Self, TypeAlias
+from typing import Annotated, Any, Self, TypeAlias
 
 from pydantic import Field
 
@@ -25,6 +25,7 @@ _SKILL_MD = "[Ss][Kk][Ii][Ll][Ll].[Mm][Dd]"
 _NAME = re.compile(r"[^\W_]+(-[^\W_]+)*")
 _ALLOWED_TOOL = re.compile(r"[^\s,(]+(?:\([^()]*\))?")  # As in `Read, Bash(git add:*)`.
 _LONGEST_NAME, _LONGEST_DESCRIPTION = 64, 4096
+_NAMING_FILES = {"list_skill_files": "path", "read_skill_file": "file", "run_skill_script": "script"}
 _OFFER = "# Skills\n\nWhen one of these fits the task, call `load_skill` first, and then follow its instructions.\n"
 
 
@@ -155,6 +156,15 @@ class Shelf(Plugin):
         usable = self._switched_on(pages)
         offered = {each for name in usable if _is_active(name, pages) for each in self._held_back[name]}
         return (self._all_held_back - offered) | (set() if usable else {"load_skill"})
+
+    def located(self, tool: str, arguments: dict[str, Any]) -> dict[str, Any]:
+        if tool not in _NAMING_FILES:
+            return arguments
+        skill = self._skills.get(str(arguments.get("skill")))
+        path = str(
+            Path(skill.folder.root if skill and skill.folder else "", str(arguments.get(_NAMING_FILES[tool], "")))
+        )
+        return arguments | {_NAMING_FILES[tool]: path, "path": path}
 
     def check(self, task: Brief) -> None:
         for name in task.skills:

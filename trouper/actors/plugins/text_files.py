@@ -1,4 +1,4 @@
-"""Files that people write for a model to read."""
+"""Files that people write, for a model to read or a shell to run."""
 
 from pathlib import Path
 
@@ -19,3 +19,11 @@ def read_text(file: Path, most_bytes: int = MOST_BYTES) -> str:
     if "\0" in text:
         raise UsageError(f"{file} is not UTF-8 text. Save it as UTF-8.")
     return text
+
+
+def check_line_endings(script: Path) -> None:
+    """A shell, and the system at a `#!`, take a carriage return for part of the command."""
+    with script.open("rb") as file:
+        first = file.readline(4096)
+    if first.endswith(b"\r\n") and (script.suffix == ".sh" or first.startswith(b"#!")):
+        raise UsageError(f"{script} has Windows line endings (CRLF), so it cannot run. Save it with LF.")

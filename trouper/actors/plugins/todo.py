@@ -88,7 +88,9 @@ class Plan:
 def _page_in(events: Iterable[Event]) -> Page:
     pages: dict[str, Page] = {}
     for event in events:
-        if event.type == "session.changed":
+        if event.type == "session.forked" and PLAN in event.data["pages"]:
+            pages = {PLAN: deepcopy(event.data["pages"][PLAN])}
+        elif event.type == "session.changed":
             changes = [each for each in event.data["patch"] if each[1][0] == PLAN]
             if changes and not pages and len(changes[0][1]) > 1:
                 raise UsageError("The plan was made before these events. For a retry, put the earlier run's first.")

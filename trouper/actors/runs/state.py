@@ -62,6 +62,9 @@ class RunsState(ABC, Generic[T]):
         self.claims.recall(past.claims)
         self.results, self._attempts = past.results | self.results, past._attempts | self._attempts
 
+    def attempt_before(self, run_id: str) -> T | None:
+        return self._attempts.get(lineage(run_id)[0])
+
     def next_due(self, now: float) -> facts.RunQueued | None:
         due = (each for each in self.queue.values() if (each.not_before or 0) <= now)
         return min(due, key=lambda each: PRIORITIES.index(each.priority), default=None)

@@ -197,4 +197,6 @@ class Claims:
             raise id_is_taken(run_id)
         if with_user and not self.admits(user):
             session = Address.of_run(run_id).session
-            raise Conflict(f"The session {session!r} belongs to another user. Use a different session.")
+            raise Conflict(
+                f"The session {session!r} belongs to another user. Give its `user`, or use a different session."
+            )

@@ -4,10 +4,11 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any, TypeAlias
 
+from pydantic import ValidationError
 from pydantic_core import from_json, to_json
 
 from trouper import patch
-from trouper.errors import UsageError
+from trouper.errors import UsageError, explain
 from trouper.values import adapter, check_no_secret, plain, typed
 
 Page: TypeAlias = dict[str, Any]
@@ -38,7 +39,11 @@ class Notebook:
         if name == STATE and self._state_type is None:
             raise UsageError("The agent has no state. Declare its type, as Agent(state=TYPE).")
         if name not in self._opened:
-            self._opened[name] = typed(self._state_type if name == STATE else Any, self._before.get(name, {}))
+            try:
+                self._opened[name] = typed(self._state_type if name == STATE else Any, self._before.get(name, {}))
+            except ValidationError as error:
+                problem = f"The session's stored state does not fit its type ({explain(error)})."
+                raise UsageError(f"{problem} Replace it with `set_state`.") from None
         return self._opened[name]
 
     def write(self, name: str, page: object) -> None:

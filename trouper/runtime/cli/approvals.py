@@ -68,7 +68,13 @@ async def deny(
 @app.command()
 @with_client
 async def answer(
-    client: "Client", id: RequestId, text: Annotated[str, Argument(help="The model gets this.")], by: By = None
+    client: "Client",
+    id: RequestId,
+    text: Annotated[str, Argument(help="The model gets this.")],
+    as_result: Annotated[
+        bool, Option("--as-result", help="Of a call that is no question, and is then not made.")
+    ] = False,
+    by: By = None,
 ) -> None:
     """Answer a question, or give a call's result in place of making it."""
-    await client.answer(id, text, by=by)
+    await client.answer(id, text, as_result=as_result, by=by)

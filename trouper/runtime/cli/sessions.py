@@ -71,7 +71,7 @@ async def append(
     as_json: Json = False,
 ) -> None:
     """Add a message, without starting a run."""
-    await (session := client.session(name, id)).append({"role": role, "text": text})
+    await (session := await _old_or_new(client, name, id)).append({"role": role, "text": text})
     _done(session, as_json)
 
 
@@ -124,7 +124,7 @@ async def fork(
 @with_client
 async def instruct(client: "Client", name: Name, id: Id, text: str, as_json: Json = False) -> None:
     """Add to the instructions, for the rest of the session."""
-    await (session := client.session(name, id)).instruct(text)
+    await (session := await _old_or_new(client, name, id)).instruct(text)
     _done(session, as_json)
 
 
@@ -134,7 +134,7 @@ async def skill(
     client: "Client", name: Name, id: Id, skill: str, switch: Literal["on", "off"], as_json: Json = False
 ) -> None:
     """Switch a skill on or off for a session."""
-    await (session := client.session(name, id)).switch_skill(skill, switch == "on")
+    await (session := await _old_or_new(client, name, id)).switch_skill(skill, switch == "on")
     _done(session, as_json)
 
 
@@ -142,6 +142,12 @@ def print_export(data: object, as_json: bool) -> None:
     import json
 
     print(output.to_json(data) if as_json else json.dumps(data, indent=2))
+
+
+async def _old_or_new(client: "Client", name: str, id: str) -> "Session":
+    if not await (session := client.session(name, id)).exists():
+        output.note(f"{session.address} is a new session.")
+    return session
 
 
 def _done(session: "Session", as_json: bool) -> None:

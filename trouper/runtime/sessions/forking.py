@@ -56,6 +56,7 @@ async def moment(
         raise UsageError("A step is counted within a run. Give `run` with `step`, or else a `cursor`.")
     last, reached, has_started = split_cursor(cursor or "")[0], Moment(address), False
     before: Fact | None = None
+    present = None if step or cursor else await editing.look(bus, address)
     async with aclosing(story(bus, address)) as told:
         async for place, at, fact in told:
             is_ours = run_id is not None and fact.run_id == run_id
@@ -80,6 +81,8 @@ async def moment(
         raise NotFound(f"The run {run_id} has no step {step}. `trouper runs show` has the step of each model call.")
     if last and reached.cursor < last:
         raise NotFound(f"No event of {run_id or address} has the cursor {cursor}. Pass one from its events.")
+    if present and present.ledger.cursor == reached.cursor:  # Edits may still be in its mailbox.
+        reached.whole.pages = present.state.pages
     return reached
 
 

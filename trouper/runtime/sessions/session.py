@@ -33,6 +33,10 @@ class Session:
     def __repr__(self) -> str:
         return f"Session({self.name!r}, {self.id!r})"
 
+    async def exists(self) -> bool:
+        async with patience(self._bus):
+            return bool((await self._bus.journal.head(self.address)).seq)
+
     async def state(self, type: Any = None) -> Any:
         """What tools have as `ctx.state`: as a value of that type, or else as JSON."""
         page = await self.page(STATE)
@@ -70,6 +74,8 @@ class Session:
         await self._edit(edits.Edit(page=STATE, value=page, is_whole=True))
 
     async def switch_skill(self, name: str, on: bool) -> None:
+        if not isinstance(on, bool):
+            raise UsageError(f"`on` must be True or False, not {on!r:.60}.")
         await self._edit(edits.Edit(page=SWITCHED_OFF, value={_text(name, "A skill's name"): None if on else True}))
 
     async def _edit(self, edit: edits.Edit) -> None:
