@@ -4,7 +4,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: demo test check format test-heavy test-install test-model chaos chaos-short bench bench-backlog bench-budgets bench-sessions
+.PHONY: demo test check format test-heavy test-install test-model chaos chaos-short bench bench-backlog bench-budgets bench-sessions bench-workflows
 
 demo: $(READY)
 	$(BIN)/trouper demo
@@ -52,6 +52,9 @@ bench-budgets: $(READY)
 bench-sessions: $(READY)
 	$(BIN)/python benchmarks/resume.py
 	$(BIN)/python benchmarks/state_mode.py
+
+bench-workflows: $(READY)
+	$(BIN)/python benchmarks/workflows.py
 
 .cache/%/.ready: benchmarks/peers/%.txt
 	scripts/new-venv $(PYTHON) $(@D)

@@ -89,3 +89,31 @@ async def test_a_steered_run_survives_a_crash_at_each_journal_write(hasty, clien
     assert result.output["paid"] == [text[-1] for text in told if UNKNOWN not in text]
     events = [each async for each in client.tap(follow=False)]
     assert ("hush" in repr(events), Counter(each.type for each in events)["approval.before"]) == (False, 1)
+
+
+TEAM_WRITES = {"company": 8, "department": 10, "clerk": 6}  # At most: outcomes that come together share a write.
+
+
+@pytest.mark.parametrize("when", ["before", "after"])
+@pytest.mark.parametrize(("name", "number"), [(e, n + 1) for e, count in TEAM_WRITES.items() for n in range(count)])
+async def test_a_team_on_three_workers_survives_a_crash_at_each_write(
+    hasty, client, processes, serve, name, number, when
+):
+    from tests.apps import team
+
+    doomed = await processes.worker("crashing.py", "--only", name, CRASH=f"{when}:{number}")
+    for other in TEAM_WRITES.keys() - {name}:
+        await serve(getattr(team, other))
+    run = await client.submit("company", "Go")
+    ending = [asyncio.create_task(each) for each in (run.result(), doomed.finished())]
+    await asyncio.wait(ending, return_when=asyncio.FIRST_COMPLETED)
+    await serve(getattr(team, name))
+    assert (await ending[0]).output == "A+B"
+    ending[1].cancel()
+
+    events = [each async for each in client.tap(since="1h", follow=False)]
+    lost = sum(each.data.get("status") == "lost" for each in events)
+    assert sorted(line.split()[0] for line in set(effects())) == ["A", "A+B", "B"]  # One key for each step.
+    assert len(effects()) <= 3 + lost  # Only one in flight is repeated.
+    assert Counter(each.type for each in events)["llm.call.after"] == 2
+    assert Counter(e.name for e in events if e.type == "agent.run.after") == {"company": 1, "department": 2, "clerk": 2}

@@ -15,6 +15,8 @@ from tests.support.processes import APPS
 from tests.support.waiting import first, the_dead_letter, until
 from trouper import ActorError, Worker
 
+pytestmark = pytest.mark.heavy
+
 
 @pytest.fixture
 async def supervised(hasty, processes):

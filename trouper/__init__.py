@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from trouper.actors.tools.person import ask_person
     from trouper.actors.tools.tool import Tool, tool
     from trouper.actors.tools.toolset import Toolset, remote
+    from trouper.actors.workflow.context import StepFailed, WorkflowContext
+    from trouper.actors.workflow.spec import Workflow, workflow
     from trouper.bus.events import Event
     from trouper.errors import (
         ActorError,
@@ -87,6 +89,7 @@ __all__ = [
     "Session",
     "SessionInfo",
     "Skill",
+    "StepFailed",
     "StoreFull",
     "Supervisor",
     "SyncClient",
@@ -98,6 +101,8 @@ __all__ = [
     "Usage",
     "UsageError",
     "Worker",
+    "Workflow",
+    "WorkflowContext",
     "ask_person",
     "connect",
     "handler",
@@ -107,6 +112,7 @@ __all__ = [
     "remote",
     "subscribe",
     "tool",
+    "workflow",
 ]
 
 # Each name is imported on first use, so that `trouper --help` need not load the runtime.
@@ -129,6 +135,8 @@ _HOMES = {
     "actors.tools.person": ("ask_person",),
     "actors.tools.tool": ("Tool", "tool"),
     "actors.tools.toolset": ("Toolset", "remote"),
+    "actors.workflow.context": ("StepFailed", "WorkflowContext"),
+    "actors.workflow.spec": ("Workflow", "workflow"),
     "bus.events": ("Event",),
     "errors": (
         "ActorError",

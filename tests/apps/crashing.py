@@ -1,4 +1,4 @@
-"""The shop and the steered agent, in a process that dies at one journal write: CRASH is `before:N` or `after:N`."""
+"""The test apps, in a process that dies at one journal write: CRASH is `before:N` or `after:N`."""
 
 import itertools
 import os
@@ -6,6 +6,7 @@ import signal
 
 from shop import front, shop, till  # noqa: F401
 from steered import far, steered  # noqa: F401
+from team import clerk, company, department  # noqa: F401
 
 from trouper.bus.journal import Journal
 

@@ -11,7 +11,7 @@ from trouper.bus.streams import Stored
 from trouper.bus.subjects import Subjects
 from trouper.errors import UsageError
 
-INTERNAL_FIELDS = frozenset({"parent", "group", "batch", "retry_of"})  # They name other people's runs.
+INTERNAL_FIELDS = frozenset({"parent", "depth", "group", "batch", "retry_of"})  # They name other people's runs.
 
 
 class Opened(NamedTuple):

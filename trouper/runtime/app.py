@@ -30,7 +30,9 @@ def load(source: str, only: Sequence[str] = ()) -> App:
     for each in found:  # It grows as it is read.
         found += [part for part in _parts(each) if part not in found]
     if not found:
-        raise UsageError(f"{source} has no Agent, Toolset or Actor at its top level. Define or import one there.")
+        raise UsageError(
+            f"{source} has no Agent, workflow, Toolset or Actor at its top level. Define or import one there."
+        )
     names = {_name(each) for each in found}
     if unknown := set(only) - names:
         raise UsageError(f"{source} has nothing named {min(unknown)!r}. Choose from: {', '.join(sorted(names))}.")
@@ -47,7 +49,7 @@ def _is_hostable(thing: object) -> bool:
 
 def _parts(thing: Hostable) -> list[Hostable]:
     if isinstance(thing, Supervisor):
-        return [child for child in thing.children if not isinstance(child, str)]
+        return [child for child in thing.children if isinstance(child, Hosted)]
     return list(thing.kit.toolsets.values()) if isinstance(thing, AgentSpec) else []
 
 

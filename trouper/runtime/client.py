@@ -7,7 +7,7 @@ from typing import Any, Unpack
 from trouper.actors.agent.transcript import transcript
 from trouper.actors.custom.actor import Actor, letter_for, mail_for, name_of
 from trouper.actors.kernel.dead import DeadLetter
-from trouper.actors.supervisor.spec import Runnable, runnable_name
+from trouper.actors.runs.runnable import Runnable, output_of, runnable_name
 from trouper.bus import census
 from trouper.bus.address import Address
 from trouper.bus.bus import Bus
@@ -36,7 +36,7 @@ from trouper.runtime.run import Run, no_worker
 from trouper.runtime.sessions import editing, files, listing
 from trouper.runtime.sessions.listing import SessionInfo
 from trouper.runtime.sessions.session import Session
-from trouper.runtime.submitting import Details, Submission, Submitter, TaskOptions, TimedDetails, output_of
+from trouper.runtime.submitting import Details, Submission, Submitter, TaskOptions, TimedDetails
 from trouper.runtime.summary import Approval, RunInfo, Status
 from trouper.times import Span, Time, seconds, start_time
 

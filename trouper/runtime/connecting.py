@@ -5,7 +5,7 @@ from contextlib import AsyncExitStack
 from functools import partial, wraps
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar, Unpack
 
-from trouper.actors.supervisor.spec import Runnable
+from trouper.actors.runs.runnable import Runnable
 from trouper.runtime import background
 from trouper.runtime.broker import open_bus
 from trouper.runtime.client import Client
@@ -55,6 +55,7 @@ class SyncRun(_Blocking):
     cancel = _waits(Run.cancel)
     pause = _waits(Run.pause)
     resume = _waits(Run.resume)
+    signal = _waits(Run.signal)
     result = _waits(Run.result)
     export = _waits(Run.export)
     stream = _iterates(Run.stream)

@@ -8,8 +8,8 @@ from typing import Any, TypeAlias, Unpack
 
 from trouper.actors.budgets.budget import listed
 from trouper.actors.runs.result import Standing, standing_topic
+from trouper.actors.runs.runnable import Runnable, output_of, runnable_name
 from trouper.actors.runs.task import Task
-from trouper.actors.supervisor.spec import Runnable, runnable_name
 from trouper.bus.address import new_id
 from trouper.bus.bus import Bus
 from trouper.bus.mail import Note
@@ -23,7 +23,6 @@ from trouper.runtime.submitting import (
     Submitter,
     TimedDetails,
     check_options,
-    output_of,
     with_times,
 )
 from trouper.values import digest

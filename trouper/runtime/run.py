@@ -11,9 +11,12 @@ from trouper.actors.kernel.parking import why_parked
 from trouper.actors.runs.facts import ENDINGS, RunParked
 from trouper.actors.runs.result import Result
 from trouper.actors.runs.task import CANCEL, PAUSE, RESUME, id_is_taken, order, was_pruned
-from trouper.bus.address import Address, given_id, new_id
+from trouper.actors.workflow.flow import SIGNAL, Signal
+from trouper.bus.address import Address, check_name, given_id, new_id
 from trouper.bus.bus import Bus
 from trouper.bus.events import Event, Feed, split_cursor
+from trouper.bus.lanes import CONTROL
+from trouper.bus.mail import Letter, Mail
 from trouper.bus.roster import Answer, Offer
 from trouper.errors import NotFound
 from trouper.providers.output import Output
@@ -21,7 +24,7 @@ from trouper.runtime import summary
 from trouper.runtime.patience import patience
 from trouper.runtime.sessions import files, forking
 from trouper.runtime.summary import RunInfo
-from trouper.values import digest
+from trouper.values import digest, storable
 
 log = logging.getLogger("trouper")
 _TEXT_FIELDS = {facts.ModelReplied.type: "text", facts.ModelFailed.type: "kept"}
@@ -93,6 +96,15 @@ class Run:
     async def resume(self) -> None:
         """End a pause. A run that is parked is tried again at once."""
         await self._order(RESUME)
+
+    async def signal(self, name: str, value: object = None, *, id: str | None = None) -> None:
+        """Send a workflow's run a value, which is kept until it asks. Of those with one `id`, only the first counts."""
+        signal = Signal(run_id=self.id, name=check_name(name, "signal's name"), value=storable(value, "The value"))
+        await self._check_exists()
+        async with patience(self._bus):
+            mail = Mail(SIGNAL, new_id() if id is None else digest(str(id)), signal.model_dump())
+            await self._bus.room.check()
+            await self._bus.mailboxes.post(Letter(self.address, CONTROL, mail))
 
     async def _order(self, kind: str) -> None:
         await self._check_exists()
@@ -222,7 +234,9 @@ class Run:
         for id in sorted(run.approvals.keys() - self._mentioned_requests) if run else ():
             self._mentioned_requests.add(id)
             log.warning("The run waits for a person to decide on %s. See `trouper approvals list`.", id)
-        awaited = [*run.toolsets.values(), *run.children] if run else []
+        awaited = (
+            [*run.toolsets.values(), *(Address.of_run(each).name for each in run.children.values())] if run else []
+        )
         for name in {self.address.name, *awaited} - self._missed:
             if not await self._is_served(name):
                 self._missed.add(name)

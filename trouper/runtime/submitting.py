@@ -9,10 +9,9 @@ from cachetools import LRUCache
 from pydantic import ValidationError
 
 from trouper.actors.agent.edits import Opened
-from trouper.actors.agent.spec import AgentSpec
 from trouper.actors.budgets.budget import Budgets
+from trouper.actors.runs.runnable import Runnable, output_of, runnable_name
 from trouper.actors.runs.task import EXPIRE, Attachable, Claims, IfBusy, Task, order
-from trouper.actors.supervisor.spec import Runnable, runnable_name
 from trouper.bus.address import Address, new_id
 from trouper.bus.bus import Bus
 from trouper.bus.events import cursor_past
@@ -70,13 +69,6 @@ def with_times(
     if start and end and end <= start:
         raise UsageError("The deadline comes before the start. Both count from now, so give a later deadline.")
     return details | {"not_before": start, "deadline": end}
-
-
-def output_of(runnable: Runnable, output: Any) -> Output | None:
-    """The type that the caller expects, if it knows one."""
-    if output is not None:
-        return Output.of(output)
-    return runnable.answers if isinstance(runnable, AgentSpec) else None
 
 
 class Submission(NamedTuple):

@@ -10,6 +10,7 @@ from trouper.actors.runs.facts import ENDINGS, OPENINGS
 from trouper.actors.runs.result import FinalStatus, Result
 from trouper.actors.supervisor.state import ChildEnded, ChildStarted
 from trouper.actors.tools.person import question_in
+from trouper.actors.workflow.facts import StepBegun, StepEnded
 from trouper.bus.address import Address
 from trouper.bus.bus import Bus
 from trouper.bus.events import Event, events_in
@@ -62,6 +63,8 @@ class RunInfo:
     """The toolset that each unanswered request has gone to."""
     children: dict[str, str] = field(default_factory=dict)
     """The run of each child that has not ended."""
+    waits: dict[str, float | None] = field(default_factory=dict)
+    """A workflow's sleeps and awaited signals, by step, and until when."""
     priority: str = "normal"
     deadline: float | None = None
     not_before: float | None = None
@@ -138,6 +141,16 @@ class RunInfo:
             case ChildEnded.type:
                 self.children.pop(data["child"], None)
                 self.usage += Usage(**data["usage"])
+            case StepBegun.type:
+                self.reason = None
+                if data["child_run"]:
+                    self.children[data["id"]] = data["child_run"]
+                elif data["kind"] in ("sleep", "signal"):
+                    self.waits[data["id"]] = data["until"]
+            case StepEnded.type:
+                for each in (self.children, self.waits, self.approvals):
+                    each.pop(data["id"], None)
+                self.usage += Usage(**data["usage"] or {})
             case life.Finished.type | life.Errored.type:
                 self.status, self.output, self.error = data["status"], data["output"], data["error"]
                 self.toolsets, self.children, self.paused, self.reason, self.budget = {}, {}, False, None, None
@@ -149,7 +162,7 @@ class RunInfo:
             return "paused" if self.paused else "parked"
         if self.started is None:
             return "scheduled" if self.not_before else "queued"
-        return "waiting" if self.approvals or self.toolsets or self.children or self.budget else "running"
+        return "waiting" if self.approvals or self.toolsets or self.children or self.waits or self.budget else "running"
 
 
 def result_in(event: Event) -> Result:

@@ -25,6 +25,7 @@ from trouper.actors.subscriptions import Subscriber, Subscription
 from trouper.actors.supervisor.spec import Supervisor
 from trouper.actors.tools.executor import wait_for_unstoppable
 from trouper.actors.tools.toolset import Toolset
+from trouper.actors.workflow.spec import Workflow
 from trouper.bus.roster import WorkerInfo
 from trouper.errors import UsageError
 from trouper.loops import cancel, each_of, within
@@ -36,7 +37,7 @@ from trouper.values import accepts
 
 log = logging.getLogger("trouper")
 _version = cache(partial(version, "trouper"))
-Hosted: TypeAlias = AgentSpec | Toolset | Supervisor | Subscription
+Hosted: TypeAlias = AgentSpec | Toolset | Supervisor | Workflow | Subscription
 Hostable: TypeAlias = Hosted | type[Actor]
 
 
@@ -52,7 +53,7 @@ class Worker:
     It changes no signal handler, loop policy or collector setting, so it can live inside any application.
 
     Args:
-        hosted: agents, toolsets, supervisors, subscriptions and `Actor` classes.
+        hosted: agents, workflows, toolsets, supervisors, subscriptions and `Actor` classes.
         lifespan: makes an async context manager, whose value tools get as `ctx.deps`.
         concurrency: how many actors may be at work at once.
         drain_timeout: how long calls in flight get to finish. After that they count as crashed.
@@ -71,7 +72,8 @@ class Worker:
         for thing in {id(each): each for each in hosted}.values():
             if (kind := kind_of(thing)) is None:
                 raise UsageError(
-                    f"A worker hosts agents, toolsets, supervisors, subscriptions and Actor classes, not {thing!r:.80}."
+                    "A worker hosts agents, workflows, toolsets, supervisors, subscriptions and Actor classes, "
+                    f"not {thing!r:.80}."
                 )
             if self.kinds.setdefault(kind.name, kind) is not kind:
                 raise UsageError(f"Two things are named {kind.name!r}. Names are addresses: rename one.")

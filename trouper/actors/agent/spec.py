@@ -19,6 +19,7 @@ from trouper.actors.history.strategy import Strategy
 from trouper.actors.hooks.plugin import HookSource, Plugin, ToolSource, flattened
 from trouper.actors.plugins.loading import plugin_of
 from trouper.actors.plugins.skills import Shelf, Skills, skills_in
+from trouper.actors.runs.runnable import Definition
 from trouper.actors.runs.task import Brief, Task
 from trouper.actors.tools.context import Types
 from trouper.actors.tools.tool import listed
@@ -76,8 +77,9 @@ class Limits:
                 )
 
 
-class AgentSpec:
+class AgentSpec(Definition):
     kind: ClassVar = "agent"
+    answers: Output
 
     def __init__(
         self,

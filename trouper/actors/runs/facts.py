@@ -23,7 +23,7 @@ class Accepted(RunFact, Brief, frozen=True):
     def inherited(self) -> dict[str, Any]:
         """By a child, which spends from the same budgets."""
         same = {name: getattr(self, name) for name in (*Origin.model_fields, "model", "model_options")}
-        return same | {"budgets": [*map(self.bound, self.budgets)], "batch": self._batch}
+        return same | {"budgets": [*map(self.bound, self.budgets)], "batch": self._batch, "depth": self.depth + 1}
 
     @property
     def _batch(self) -> str | None:

@@ -18,6 +18,7 @@ from trouper.errors import Conflict, TrouperError, UsageError, explain
 
 ENDED = "ended"
 _MAX_QUEUED = 256  # Further tasks for a busy session wait in the broker.
+_DEEPEST = 50
 _TASK_FIELDS = ", ".join(["id", "reply_to", *(each for each in Task.model_fields if each not in INTERNAL_FIELDS)])
 _TOO_LATE = "The run reached its deadline before it could start."
 
@@ -134,6 +135,10 @@ class Runner(Behavior, Generic[T]):
             runs.claims.check(run_id, fingerprint, task.user)
             if task.retry_of and runs.claims.is_pruned(task.retry_of):
                 raise Conflict(f"{was_pruned(task.retry_of)} A retry would repeat its calls, so submit it anew.")
+            if task.depth > _DEEPEST:
+                raise UsageError(
+                    f"Runs are nested more than {_DEEPEST} deep. Does {self._address.name} start itself without end?"
+                )
             task = screened or task
             task = task if is_repeat or is_over else self._checked(task)
         except (UsageError, Conflict) as error:

@@ -62,6 +62,8 @@ class Brief(Origin, frozen=True):
     if_busy: IfBusy = "queue"
     parent: Annotated[str, AfterValidator(_canonical)] | None = None
     """The run that is told the result."""
+    depth: int = 0
+    """How many runs are above it."""
     group: tuple[Annotated[str, AfterValidator(check_name)], Annotated[int, Field(ge=0, lt=2**32)]] | None = None
     """A group's id, and this task's number in it."""
     batch: str | None = None

@@ -1,20 +1,20 @@
 """`Supervisor`: a group of agents that are started together, watched, and restarted."""
 
 from collections.abc import Iterable
-from typing import ClassVar, TypeAlias
+from typing import ClassVar
 
-from trouper.actors.agent.spec import AgentSpec
+from trouper.actors.runs.runnable import Definition, Runnable, runnable_name
 from trouper.actors.supervisor.restarts import Policy, Strategy
 from trouper.actors.supervisor.supervision import Supervision
 from trouper.bus.address import Address, check_name
 from trouper.errors import UsageError
 
 
-class Supervisor:
+class Supervisor(Definition):
     """Gives its input to each child, on whichever worker hosts it. Its output has each child's, by name.
 
     Args:
-        children: agents, other supervisors, or the names of either.
+        children: agents, workflows, other supervisors, or their names.
         strategy: "one_for_one" restarts only the child that failed, from where it had got to.
             "one_for_all" stops the others too, and starts them all from the beginning.
         restarts, within: the budget. One more failure than this in so many seconds is escalated: the supervisor
@@ -27,7 +27,7 @@ class Supervisor:
     def __init__(
         self,
         name: str,
-        children: Iterable["Runnable"],
+        children: Iterable[Runnable],
         *,
         strategy: Strategy = "one_for_one",
         restarts: int = 3,
@@ -51,10 +51,3 @@ class Supervisor:
 
     def activate(self, address: Address, deps: object) -> Supervision:
         return Supervision(address, self._names, self.policy)
-
-
-Runnable: TypeAlias = str | AgentSpec | Supervisor
-
-
-def runnable_name(runnable: Runnable) -> str:
-    return runnable.name if isinstance(runnable, AgentSpec | Supervisor) else check_name(runnable)

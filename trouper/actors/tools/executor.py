@@ -50,6 +50,8 @@ class Outcome(BaseModel, frozen=True):
     error: str | None = None
     lost: bool = False
     """The executor died while the tool ran. `error` says how, if that is known."""
+    was_stopped: bool = False
+    """By a timeout or a cancel, perhaps with part of its work done."""
     changes: list[patch.Change] = []
     """To the session's pages."""
 
@@ -207,7 +209,7 @@ def _timed_out(tool: Tool[..., Any]) -> str:
 
 
 def _stopped(tool: Tool[..., Any], why: str) -> Outcome:
-    return Outcome(error=f"{tool.name} {why} and was stopped. It may have done part of its work.")
+    return Outcome(error=f"{tool.name} {why} and was stopped. It may have done part of its work.", was_stopped=True)
 
 
 async def _attempt(tool: Tool[..., Any], invoke: Callable[[], Any]) -> tuple[Outcome, bool]:
@@ -234,7 +236,7 @@ async def _stop(tool: Tool[..., Any], task: _Attempt, why: str, patience: float 
     task.add_done_callback(_unstoppable.discard)
     await asyncio.wait([task], timeout=patience)
     if not task.done():
-        return Outcome(error=f"{tool.name} {why}. {_STILL_RUNNING}")
+        return Outcome(error=f"{tool.name} {why}. {_STILL_RUNNING}", was_stopped=True)
     return _stopped(tool, why) if task.cancelled() else task.result()[0]
 
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from typer import Argument, Option, Typer
 
 from trouper.runtime.cli import output
-from trouper.runtime.cli.command import Json, fail, with_client
+from trouper.runtime.cli.command import Json, fail, json_option, with_client
 from trouper.runtime.cli.sessions import Cursor, Step, print_export
 from trouper.runtime.cli.tasks import print_result
 
@@ -64,7 +64,7 @@ async def show(client: "Client", id: RunId, as_json: Json = False) -> None:
         return
     waits_for = [f"a decision on {each.id}" for each in info.approvals.values()]
     waits_for += [f"the toolset {each}" for each in set(info.toolsets.values())]
-    waits_for += [*info.children.values(), *([f"the budget {info.budget}"] if info.budget else [])]
+    waits_for += [*info.children.values(), *info.waits, *([f"the budget {info.budget}"] if info.budget else [])]
     output.fields({"run": info.id, "status": info.status, "reason": info.reason, "waits for": ", ".join(waits_for)})
     times = {"starts": info.not_before, "deadline": info.deadline}
     output.fields({label: output.clock(time) for label, time in times.items() if time} | {"retry of": info.retry_of})
@@ -104,6 +104,19 @@ async def cancel(client: "Client", id: RunId, as_json: Json = False) -> None:
 async def pause(client: "Client", id: RunId) -> None:
     """Have a run start nothing more. Its calls in flight finish."""
     await (await _unfinished(client, id)).pause()
+
+
+@app.command()
+@with_client
+async def signal(
+    client: "Client",
+    id: RunId,
+    name: str,
+    value: Annotated[str | None, Argument(help="Text, unless --json-value is given.")] = None,
+    json_value: Annotated[bool, Option("--json-value", help="Read the value as JSON.")] = False,
+) -> None:
+    """Send a signal to a workflow's run."""
+    await (await _unfinished(client, id)).signal(name, json_option(value, "The value") if json_value else value)
 
 
 @app.command()

@@ -41,7 +41,7 @@ def worker(
     namespace: Namespace = None,
     supervisor: Annotated[int | None, Option(hidden=True)] = None,
 ) -> None:
-    """Host the agents, toolsets, supervisors, subscriptions and actors at the top level of a file."""
+    """Host the agents, workflows, toolsets, supervisors, subscriptions and actors at the top level of a file."""
     from trouper.actors.supervisor.restarts import Policy
     from trouper.runtime.app import load
     from trouper.runtime.processes import stop_with_supervisor

@@ -27,7 +27,7 @@ class Busy(Conflict):
 
 
 def check_is_an_agents(address: Address, type: str) -> None:
-    if type.startswith(("actor.message.", "supervisor.")):
+    if type.startswith(("actor.message.", "supervisor.", "workflow.")):
         raise UsageError(f"{address.name!r} is not an agent, and only agents have a conversation.")
 
 

@@ -1,0 +1,1 @@
+"""Workflows: plain async functions, replayed against the steps that they have recorded."""
