@@ -52,6 +52,8 @@ async def test_a_stored_fixture_opens(hasty, broker, monkeypatch, serve, version
         assert sorted([number async for number, _ in client.group("group").results()]) == [0, 1]
         assert await client.ask(app.Basket, "b", app.Add(item="oat")) == ["tea", "jam", "oat"]
         assert await output("planner:planned") == "Refunded."
+        await client.run("errand:listening").signal("late", "new")
+        assert await output("errand:listening") == ["charged", "charged", "new", "unread"]
         for id in ("ada", "copy"):
             texts = [each.text for each in await client.history("diary", id)]
             assert (len(texts), texts[0], texts[-1]) == (121, "Day 0 with [EMAIL]", "A postscript.")

@@ -2,10 +2,13 @@
 
 import asyncio
 import gc
+from contextlib import suppress
 from datetime import date
+from decimal import Decimal
+from uuid import UUID, uuid4
 
 import pytest
-from pydantic import BaseModel
+from pydantic import BaseModel, Field, SecretStr
 
 from tests.support.waiting import first, reaches, the_dead_letter, until
 from trouper import (
@@ -38,7 +41,7 @@ def _nothing_made_or_remembered(monkeypatch):
 def start(client, serve):
     async def start(function, *others, input="Go", concurrency=None, **options):
         await serve(workflow(name="w", **options)(function), *others, concurrency=concurrency)
-        return await client.submit("w", input)
+        return await client.submit("w", input, id="given")
 
     return start
 
@@ -58,6 +61,7 @@ def flaky(text: str) -> str:
 class Order(BaseModel):
     due: date
     tags: set[str] = set()
+    id: UUID = Field(default_factory=uuid4)
 
 
 async def test_values_have_their_types_and_are_the_same_on_each_replay(client, serve):
@@ -75,10 +79,20 @@ async def test_values_have_their_types_and_are_the_same_on_each_replay(client, s
         return order
 
     await serve(postpone)
-    run = await client.submit(postpone, {"due": "2027-03-01", "tags": ["a", "b"]}, user="ada")
-    assert (await run.result()).output == Order(due=date(2027, 3, 3), tags={"a", "b"})
+    run = await client.submit(postpone, '{"due": "2027-03-01", "tags": ["a", "b"]}', user="ada")
+    assert (await run.result()).output == Order(due=date(2027, 3, 3), tags={"a", "b"}, id=made[0].id)
     assert (len(made), len(seen) > 1, len(set(seen)), seen[0][3:]) == (1, True, 1, (7, "ada"))
     assert "does not fit its type" in (await (await client.submit(postpone, "soon")).result()).error
+
+
+async def test_a_plain_function_is_given_copies_of_its_arguments_as_they_are(start):
+    async def flow(ctx):
+        items = [1]
+        await ctx.step(lambda each: each.append(2), items)
+        doubled = await ctx.step(lambda price: price * 2, Decimal("1.10"))
+        return items, doubled, await ctx.step(max, 1, 3), await ctx.step(len, b"\xff\xfe")
+
+    assert (await (await start(flow)).result()).output == [[1], "2.20", 3, 2]
 
 
 async def test_branches_that_share_a_list_are_replayed_in_the_order_in_which_they_ran(start):
@@ -248,6 +262,44 @@ async def test_a_retry_takes_again_only_what_failed_last(start, client):
     assert ((await attempt.result()).output, sorted(made)) == (["b", "c", "Up"], [*"aabcc"])
 
 
+async def test_a_retry_waits_anew_for_a_signal_that_did_not_fit(start):
+    async def flow(ctx):
+        order = await ctx.step(note, await ctx.signal("order", Order))
+        await ctx.sleep(0.05)
+        return order["due"]
+
+    await (run := await start(flow)).signal("order", "soon")
+    assert "does not fit its type" in (await run.result()).error
+    await (attempt := await run.retry()).signal("order", {"due": "2027-03-01"})
+    assert (await attempt.result()).output == "2027-03-01"
+
+
+async def test_a_retried_child_keeps_the_defaults_that_were_made_for_it(start):
+    @workflow
+    async def child(ctx, order: Order):
+        await ctx.step(note, order.id)
+        await ctx.step(flaky, "a")
+
+    async def flow(ctx):
+        await ctx.run(child, {"due": "2027-03-01"})
+
+    await (run := await start(flow, child)).result()
+    assert ((await (await run.retry()).result()).status, made[1:]) == ("completed", ["a", "a"])
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+async def test_a_function_that_swallows_its_closing_does_not_hang_the_worker(start):
+    async def flow(ctx):
+        while True:
+            with suppress(BaseException):
+                return await ctx.signal("go")
+
+    await reaches(run := await start(flow), "waiting")
+    await run.signal("go", "Gone")
+    assert (await run.result()).output == "Gone"
+    gc.collect()
+
+
 async def test_a_retry_does_not_repeat_a_step_that_timed_out(start):
     @tool(timeout=0.01)
     async def pay() -> None:
@@ -313,6 +365,30 @@ async def awaits_asyncio(ctx):
             pass
 
 
+async def times_out(ctx):
+    async with asyncio.timeout(0.01):
+        await ctx.sleep(1)
+
+
+async def undecodable(ctx):
+    raise ValueError("bad\udcff")
+
+
+async def forgets(ctx):
+    ctx.sleep(1).close()
+
+
+async def confuses(ctx):
+    await ctx.step(upper, "Go")
+
+
+async def leaks(ctx):
+    def log_in() -> SecretStr:
+        return SecretStr("key")
+
+    await ctx.step(log_in)
+
+
 async def endless(ctx):
     while True:
         await ctx.random()
@@ -337,6 +413,11 @@ async def unstorable(ctx):
     ("function", "error"),
     [
         (awaits_asyncio, "may await only its `ctx`"),
+        (times_out, "inside a task"),
+        (undecodable, "ValueError: bad"),
+        (forgets, "ctx.sleep was never awaited"),
+        (confuses, "started by `ctx.run`"),
+        (leaks, "holds a secret"),
         (endless, "limit of 20 steps"),
         (recurs, "more than 50 deep"),
         (mistyped, "does not fit the output type"),

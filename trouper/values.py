@@ -7,7 +7,7 @@ from functools import lru_cache
 from hashlib import blake2b
 from typing import Any
 
-from pydantic import BaseModel, SecretBytes, SecretStr, TypeAdapter
+from pydantic import BaseModel, SecretBytes, SecretStr, TypeAdapter, ValidationError
 from pydantic_core import PydanticSerializationError, from_json, to_json
 
 from trouper.errors import TooLarge, UsageError
@@ -72,6 +72,22 @@ adapter: Callable[[Any], TypeAdapter[Any]] = lru_cache(maxsize=1024)(TypeAdapter
 def typed(annotation: Any, value: object) -> Any:
     """The inverse of `plain`. It shares nothing with `value`. Raises pydantic's `ValidationError`."""
     return adapter(annotation).validate_json(to_json(value))
+
+
+def typed_or_parsed(annotation: Any, value: object) -> Any:
+    """`typed`, for what may have come from a command line, as JSON in text."""
+    try:
+        return typed(annotation, value)
+    except ValidationError:
+        if not isinstance(value, str):
+            raise
+        return adapter(annotation).validate_json(value)
+
+
+def completed(annotation: Any, value: object, what: str) -> Any:
+    """Plain again, with its type's defaults filled in, since a factory gives another each time."""
+    made = typed_or_parsed(annotation, value)
+    return storable(adapter(annotation).dump_python(made, by_alias=True, round_trip=True, warnings=False), what)
 
 
 def digest(text: str) -> str:

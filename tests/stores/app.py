@@ -5,7 +5,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from trouper import Actor, Agent, Limits, PlanMode, Supervisor, Toolset, handler, subscribe, tool
+from trouper import Actor, Agent, Limits, PlanMode, Supervisor, Toolset, handler, subscribe, tool, workflow
 from trouper.guardrails import redact
 from trouper.history import Summary
 from trouper.testing import ScriptedModel, call
@@ -57,6 +57,13 @@ planned = call("propose_plan", steps=[{"title": "Refund"}]), call("update_plan",
 planner = Agent("planner", model=ScriptedModel(*planned), plugins=[PlanMode()])
 
 
+@workflow
+async def errand(ctx, text: str) -> list[str]:
+    first = await ctx.gather(ctx.step(charge), ctx.run(shop, text))
+    await ctx.now()
+    return [*first, await ctx.signal("late"), await ctx.signal("early")]
+
+
 @subscribe("agent.run.after")
 def audit(event):
     seen.append(event.run_id)
@@ -75,4 +82,4 @@ class Basket(Actor):
         return self.items
 
 
-HOSTED = (till, shop, front, scarce, boss, diary, planner, Basket)
+HOSTED = (till, shop, front, scarce, boss, diary, planner, errand, Basket)

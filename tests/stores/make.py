@@ -59,10 +59,17 @@ async def fill(client):
         await session.instruct("Be brief.")
         await session.fork("copy")
         await reaches(await client.submit("planner", "Refund it", id="planned", user="ada"), "waiting")
+        errand = await client.submit("errand", "charge", id="listening")
+        await errand.signal("early", "unread")
+        await until(lambda: is_listening(errand))
         await take((await client.map("shop", ["nothing"], id="group")).results(), 1)
     await client.map("shop", ["nothing", "nothing"], id="group")
     await client.submit("shop", "nothing", session="Zoë / 1", id="2", user="ada", priority="high")
     await client.tell(app.Basket, "b", app.Add(item="jam"))
+
+
+async def is_listening(run):
+    return (await run.info()).waits
 
 
 async def has_pruned(client):

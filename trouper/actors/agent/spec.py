@@ -30,7 +30,7 @@ from trouper.providers.base import LanguageModel
 from trouper.providers.messages import Request
 from trouper.providers.output import REPAIRS, Output
 from trouper.providers.routing import ModelChoice, model_of
-from trouper.values import adapter, plain, typed
+from trouper.values import adapter, plain, typed, typed_or_parsed
 
 _MOST_SECONDS = 10**9  # About thirty years. The broker's timers overflow not far beyond.
 
@@ -218,13 +218,7 @@ class AgentSpec(Definition):
 
     def _check(self, what: str, annotation: Any, value: Any) -> Any:
         try:
-            try:
-                valid = typed(annotation, value)
-            except ValidationError:
-                if not isinstance(value, str):
-                    raise
-                valid = adapter(annotation).validate_json(value)  # As it comes from a command line.
-            return plain(valid, f"The {what}")
+            return plain(typed_or_parsed(annotation, value), f"The {what}")
         except Exception as error:  # noqa: BLE001 - Validators are the user's code.
             expected = getattr(annotation, "__name__", annotation)
             raise UsageError(f"The {what} for {self.name!r} must be a valid {expected}. {explain(error)}") from None

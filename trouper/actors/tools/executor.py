@@ -83,6 +83,11 @@ async def execute(
     return outcome
 
 
+async def execute_bound(tool: Tool[..., Any], invoke: Callable[[], Any]) -> Outcome:
+    """`execute`, for a function that has no rules, and whose arguments are no model's."""
+    return (await _here(tool, invoke))[0]
+
+
 def _cache_key(tool: Tool[..., Any], call: Call, deps: object) -> str:
     origin = call.origin
     parts = [origin.user, origin.context, call.arguments]

@@ -72,6 +72,7 @@ class Tool(Generic[P, R]):
         self.name = options.get("name") or _name_of(function)
         self.is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
         self._options: Options = options
+        self.has_options = bool(options)
         rules = {key: value for key, value in options.items() if key not in ("name", "description", "schema")}
         try:
             self.rules = _Rules.model_validate(rules)

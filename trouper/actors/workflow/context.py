@@ -2,27 +2,27 @@
 
 import inspect
 import random
-import re
 import time
 import uuid
-from collections.abc import Awaitable, Callable, Iterable
-from contextlib import suppress
+from collections import Counter
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from copy import deepcopy
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from functools import lru_cache, partial
+from functools import partial, wraps
 from itertools import count
-from typing import Any, get_type_hints
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from pydantic import PydanticUserError, ValidationError
+from pydantic import ValidationError
 
 from trouper.actors.kernel.behavior import Decisions
 from trouper.actors.kernel.quarantine import POISON
 from trouper.actors.runs.result import Result, RunFailed
 from trouper.actors.runs.runnable import Runnable, output_of, runnable_name
 from trouper.actors.runs.task import Task
-from trouper.actors.tools.signature import described
 from trouper.actors.tools.tool import Tool
 from trouper.actors.workflow.facts import StepEnded, StepKind
+from trouper.actors.workflow.functions import by_name, callee_of, digest_of
 from trouper.actors.workflow.play import Play, Request
 from trouper.actors.workflow.state import Turn
 from trouper.actors.workflow.steps import Steps
@@ -30,8 +30,10 @@ from trouper.bus.address import Address, check_name
 from trouper.errors import TrouperError, UsageError, explain
 from trouper.providers.messages import Attachment
 from trouper.times import Span, seconds
-from trouper.values import adapter, digest, plain, storable, typed
+from trouper.values import check_no_secret, storable, typed
 
+P = ParamSpec("P")
+T = TypeVar("T")
 _IN_DOUBT = "It may or may not have taken effect."
 _LONGEST_WAIT = 100 * 365 * 86_400  # The broker's timers overflow not far beyond.
 
@@ -59,6 +61,21 @@ class Decision:
         return self.approved
 
 
+def _must_be_awaited(
+    method: Callable[Concatenate["WorkflowContext", P], Coroutine[Any, Any, T]],
+) -> Callable[Concatenate["WorkflowContext", P], Coroutine[Any, Any, T]]:
+    @wraps(method)
+    def counted(ctx: "WorkflowContext", /, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, T]:
+        async def awaited() -> T:
+            ctx._unawaited[method.__name__] -= 1
+            return await method(ctx, *args, **kwargs)
+
+        ctx._unawaited[method.__name__] += 1
+        return awaited()
+
+    return counted
+
+
 class WorkflowContext:
     """Each awaited call is recorded, and gives the same again whenever the function is replayed."""
 
@@ -71,38 +88,50 @@ class WorkflowContext:
         self.attachments: list[Attachment] = [*start.attachments]
         self._play = play
         self._steps = Steps(turn, deps)
+        self._unawaited: Counter[str] = Counter()
 
+    def _check_all_was_awaited(self) -> None:
+        if forgotten := +self._unawaited:
+            raise UsageError(f"A call of ctx.{min(forgotten)} was never awaited, and so was not made. Add `await`.")
+
+    @_must_be_awaited
     async def step(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Call a function or a `@tool`, by that tool's rules. Raises `StepFailed`."""
-        tool, returns = _tool_of(function)
-        given = _by_name(tool, args, kwargs)
-        id, arguments = self._play.next_id(tool.name), storable(given, f"An argument of {tool.name}")
-        fingerprint, must_ask = _fingerprint(given), tool.spec.approval
+        tool, returns, is_plain = callee_of(function)
+        id, mark = self._play.next_id(tool.name), digest_of((args, kwargs))
+        if not is_plain:
+            return await self._call(tool, returns, id, mark, by_name(tool, args, kwargs))
+        args, kwargs = deepcopy((args, kwargs))  # What it does to them would not be done in a replay.
+        begin = partial(self._steps.invoke, tool, partial(tool.function, *args, **kwargs))
+        return _result(returns, await self._play.ask(Request(id, "call", tool.name, mark, begin)), id)
+
+    async def _call(self, tool: Tool[..., Any], returns: Any, id: str, mark: str, given: dict[str, Any]) -> Any:
+        arguments = storable(given, f"An argument of {tool.name}")
+        must_ask = tool.spec.approval
         for crashes in count():
             attempt = f"{id}~{crashes}" if crashes else id
             if must_ask:
                 question = {"tool": tool.name, "arguments": arguments, "parameters": tool.spec.parameters}
-                decision = await self._ask(f"{attempt}?", tool.name, fingerprint, None, question, crashes > 0)
+                decision = await self._ask(f"{attempt}?", tool.name, mark, None, question, crashes > 0)
                 if decision.answer is not None:
                     return _as(returns, decision.answer, id)
                 if not decision:
                     raise StepFailed(id, f"A person denied it. {decision.reason or ''}".strip(), crashes > 0)
                 arguments = arguments if decision.arguments is None else decision.arguments
             begin = partial(self._steps.call, tool, arguments, id)
-            ended = await self._play.ask(Request(attempt, "call", tool.name, fingerprint, begin, crashes))
-            if ended.status != "lost":
+            ended = await self._play.ask(Request(attempt, "call", tool.name, mark, begin, crashes))
+            if ended.status != "lost" or tool.spec.on_crash == "report" or crashes + 1 >= POISON:
                 break
-            if tool.spec.on_crash == "report" or crashes + 1 >= POISON:
-                raise StepFailed(id, f"{ended.error or 'Its run was cut short.'} {_IN_DOUBT}", in_doubt=True)
             must_ask = tool.spec.on_crash == "ask"
-        if ended.status == "failed":
-            raise StepFailed(id, str(ended.error))
-        return _as(returns, ended.value, id)
+        return _result(returns, ended, id)
 
+    @_must_be_awaited
     async def run(
         self, runnable: Runnable, input: object, *, output: Any = None, attachments: Iterable[Attachment] = ()
     ) -> Any:
         """The output of a child run, on whichever worker hosts it. Raises `RunFailed`."""
+        if callable(runnable):
+            raise UsageError(f"`ctx.run` takes an agent, a workflow or a name. For {runnable!r:.60}, use `ctx.step`.")
         name, task = runnable_name(runnable), Task.of(input, attachments, output=output)
         about = input, [each.data or each.url for each in task.attachments]
         ended = await self._take("run", name, about, partial(self._steps.run, task))
@@ -112,6 +141,7 @@ class WorkflowContext:
             raise RunFailed(result)
         return result.typed(output_of(runnable, output)).model_copy(deep=True).output
 
+    @_must_be_awaited
     async def gather(self, *branches: Awaitable[Any], return_exceptions: bool = False) -> list[Any]:
         """Run them side by side, each to its end. Then give their results, or raise the first one's error."""
         if strays := [each for each in branches if not inspect.iscoroutine(each)]:
@@ -122,23 +152,28 @@ class WorkflowContext:
                 raise error
         return [value if error is None else error for value, error in endings]
 
+    @_must_be_awaited
     async def sleep(self, span: Span) -> None:
         """It holds no slot and no process meanwhile."""
         await self._take("sleep", "sleep", None, partial(self._steps.wait, _span(span, "A sleep")))
 
+    @_must_be_awaited
     async def signal(self, name: str, type: Any = Any, *, timeout: Span | None = None) -> Any:
         """The value of the next `run.signal(name, ...)`, which may have come already. Raises `TimeoutError`."""
         begin = partial(self._steps.wait, None if timeout is None else _span(timeout, "`timeout`"))
-        ended = await self._take("signal", check_name(name, "signal's name"), None, begin)
+        id = self._play.next_id(check_name(name, "signal's name"))
+        if (ended := await self._play.ask(Request(id, "signal", name, "", begin, type=type))).status == "failed":
+            raise StepFailed(id, str(ended.error))
         if ended.status != "completed":
             raise TimeoutError(f"The signal {name} did not come in time.")
         return _as(type, ended.value, ended.id)
 
+    @_must_be_awaited
     async def approval(self, title: str, /, *, timeout: Span | None = None, **details: Any) -> Decision:
         """Wait for a person, as a tool's call does. If nobody answers in time, it is denied."""
         question = {"tool": storable(str(title), "The title"), "arguments": storable(details, "A detail")}
         patience = None if timeout is None else _span(timeout, "`timeout`")
-        return await self._ask(self._play.next_id("approval"), "approval", _fingerprint(details), patience, question)
+        return await self._ask(self._play.next_id("approval"), "approval", digest_of(details), patience, question)
 
     async def now(self) -> datetime:
         return datetime.fromtimestamp(await self._value("now", time.time), UTC)
@@ -156,7 +191,7 @@ class WorkflowContext:
     async def _take(
         self, kind: StepKind, name: str, about: object, begin: Callable[[Request, float], Decisions]
     ) -> StepEnded:
-        return await self._play.ask(Request(self._play.next_id(name), kind, name, _fingerprint(about), begin))
+        return await self._play.ask(Request(self._play.next_id(name), kind, name, digest_of(about), begin))
 
     async def _ask(
         self, id: str, name: str, mark: str, patience: float | None, question: dict[str, Any], in_doubt: bool = False
@@ -167,44 +202,22 @@ class WorkflowContext:
         return decision
 
 
-@lru_cache(maxsize=1024)
-def _tool_of(function: Callable[..., Any]) -> tuple[Tool[..., Any], Any]:
-    """With the type of its result."""
-    tool = function if isinstance(function, Tool) else Tool(function)
-    if (name := re.sub(r"[^\w-]", "", tool.name, flags=re.ASCII)[:64] or "step") != tool.name:  # Such as <lambda>.
-        tool = Tool(function, name=name)
-    with suppress(NameError, TypeError, PydanticUserError):
-        adapter(returns := get_type_hints(described(tool.function)).get("return", Any))
-        return tool, returns
-    return tool, Any
-
-
-def _by_name(tool: Tool[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    names = [*tool.spec.parameters.get("properties", ())]
-    if len(args) > len(names) or not kwargs.keys().isdisjoint(names[: len(args)]):
-        raise UsageError(f"{tool.name} is given too many arguments. It takes: {', '.join(names) or 'none'}.")
-    return dict(zip(names, args, strict=False)) | kwargs
+def _result(kind: Any, ended: StepEnded, id: str) -> Any:
+    if ended.status == "lost":
+        raise StepFailed(id, f"{ended.error or 'Its run was cut short.'} {_IN_DOUBT}", in_doubt=True)
+    if ended.status == "failed":
+        raise StepFailed(id, str(ended.error))
+    return _as(kind, ended.value, id)
 
 
 def _as(kind: Any, value: object, id: str) -> Any:
     try:
-        return typed(kind, value)
+        made = typed(kind, value)
     except ValidationError as error:
         raise StepFailed(id, f"What it gave does not fit its type. {explain(error)}") from None
+    check_no_secret(made, f"The result of {id}")
+    return made
 
 
 def _span(span: Span, what: str) -> float:
     return min(seconds(span, what), _LONGEST_WAIT)
-
-
-def _fingerprint(value: object) -> str:
-    return "" if value is None else digest(_spelt(adapter(Any).dump_python(value, warnings=False)))
-
-
-def _spelt(value: object) -> str:
-    """The same in every process, though the order of a set is not."""
-    if isinstance(value, dict):
-        value = {(_spelt(key), _spelt(each)) for key, each in value.items()}
-    if isinstance(value, set | frozenset):
-        return f"{{{digest(','.join(sorted(map(_spelt, value))))}}}"
-    return f"[{','.join(map(_spelt, value))}]" if isinstance(value, list | tuple) else repr(plain(value, "An argument"))

@@ -15,10 +15,11 @@ class StepBegun(RunFact, frozen=True):
     """Its branch, its name, and how many of that name the branch has had."""
     kind: StepKind
     name: str
-    fingerprint: str
+    digest: str
     """Of its arguments."""
     until: float | None = None
     child_run: str | None = None
+    child_input: Any = None
     is_harmless: bool = True
     """To do again, if it is cut short."""
 

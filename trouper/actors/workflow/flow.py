@@ -22,6 +22,7 @@ from trouper.actors.workflow.steps import effect_of
 from trouper.bus.address import Address
 from trouper.bus.mail import Mail
 from trouper.errors import UsageError, explain
+from trouper.values import completed, plain
 
 if TYPE_CHECKING:
     from trouper.actors.workflow.spec import Workflow
@@ -54,7 +55,7 @@ class Flow(Runner[Turn]):
     def _play(self, turn: Turn) -> Play:
         """Raises `Differs`."""
         if self._playing is None or self._playing[0] is not turn:
-            play = Play(lambda play: self._workflow.begin(WorkflowContext(play, turn, self._deps), turn.start.input))
+            play = Play(lambda play: self._workflow.begin(WorkflowContext(play, turn, self._deps), turn.input))
             self._playing = turn, play
         self._playing[1].catch_up(turn.log)
         return self._playing[1]
@@ -78,15 +79,15 @@ class Flow(Runner[Turn]):
             for request in due:
                 yield from request.begin(request, now)
         else:
-            yield from self._end_a_wait(turn, now)
+            yield from self._end_a_wait(turn, play, now)
 
     def _calls_due(self, turn: Turn, play: Play) -> list[Request]:
         return [*islice(play.calls.values(), max(self._workflow.parallel - len(turn.calls), 0))]
 
-    def _end_a_wait(self, turn: Turn, now: float) -> Decisions:
+    def _end_a_wait(self, turn: Turn, play: Play, now: float) -> Decisions:
         unread = self.state.signals(turn.id).unread
         if name := next((each for each in turn.listeners if unread.get(each)), None):
-            yield StepEnded(run_id=turn.id, id=turn.listeners[name][0], value=unread[name][0])
+            yield _heard(turn, play.request(turn.listeners[name][0]), unread[name][0])
             return
         for _, id in sorted((until, id) for id, until in turn.timers.items() if until <= now):
             if asked := turn.questions.get(id):
@@ -97,7 +98,7 @@ class Flow(Runner[Turn]):
         if (error := ending.error) is None:
             return self._end(turn.id, "completed", output=ending.value)
         cause = error.result.cause if isinstance(error, RunFailed) else None
-        trace = "".join(traceback.format_exception(error))
+        trace = plain("".join(traceback.format_exception(error)), "The traceback")
         return self._end(turn.id, "failed", error=explain(error), cause=cause, attempts=1, traceback=trace)
 
     def _on_mail(self, mail: Mail, now: float) -> Decisions:
@@ -159,3 +160,11 @@ class Flow(Runner[Turn]):
             return max((each.crashes for each in self._calls_due(turn, self._play(turn))), default=None)
         except Differs:
             return None
+
+
+def _heard(turn: Turn, request: Request, value: object) -> StepEnded:
+    try:
+        return StepEnded(run_id=turn.id, id=request.id, value=completed(request.type, value, "The signal"))
+    except Exception as error:  # noqa: BLE001 - Validators are the user's code.
+        problem = f"The signal does not fit its type. {explain(error)}"
+        return StepEnded(run_id=turn.id, id=request.id, status="failed", error=problem)

@@ -4,8 +4,10 @@ It is told of outcomes one at a time, in the journal's order, and runs after eac
 does the same on every worker, and a replay is no different from the first time.
 """
 
+import asyncio
 from collections import Counter, deque
-from collections.abc import Callable, Coroutine, Generator, Sequence
+from collections.abc import Callable, Coroutine, Generator, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
@@ -14,6 +16,7 @@ from trouper.actors.workflow.facts import StepBegun, StepEnded, StepKind
 from trouper.errors import UsageError
 
 Routine: TypeAlias = Coroutine[Any, Any, Any]
+_MOST_CLOSINGS = 10_000  # A bare `except` in a loop would swallow them for ever.
 _FOREIGN = (
     "A workflow may await only its `ctx`. Put other work in `ctx.step`, and use `ctx.gather` and `ctx.sleep` "
     "in place of asyncio's."
@@ -24,9 +27,11 @@ class Request(NamedTuple):
     id: str
     kind: StepKind
     name: str
-    fingerprint: str
+    digest: str
     begin: Callable[["Request", float], Decisions]
     crashes: int = 0
+    type: Any = Any
+    """Of the signal that it waits for."""
 
 
 class Ending(NamedTuple):
@@ -53,9 +58,9 @@ class Play:
     def __init__(self, start: Callable[["Play"], Routine]) -> None:
         self.calls: dict[str, Request] = {}  # Those that have not begun, which may have to wait their turn.
         self.others: dict[str, Request] = {}
-        self._waiting: dict[str, _Branch] = {}
+        self._waiting: dict[str, tuple[Request, _Branch]] = {}
         self._read = 0
-        self._is_discarded = False
+        self._closings = 0
         self._root = self._current = _Branch(start(self), "")
         self._run(self._root, None)
 
@@ -63,12 +68,15 @@ class Play:
     def ending(self) -> Ending | None:
         return self._root.ending
 
+    def request(self, id: str) -> Request:
+        return self._waiting[id][0]
+
     def catch_up(self, log: Sequence[StepBegun | StepEnded]) -> None:
         while self._read < len(log):
             if isinstance(entry := log[self._read], StepBegun):
                 self._match(entry)
             else:
-                self._run(self._waiting.pop(entry.id), entry)
+                self._run(self._waiting.pop(entry.id)[1], entry)
             self._read += 1
 
     def _match(self, step: StepBegun) -> None:
@@ -78,7 +86,7 @@ class Play:
             error = self.ending and self.ending.error
             does = f"raises {error!r:.200}" if error else f"asks for {instead}" if instead else "does not ask for it"
             raise Differs(f"The run has taken the step {step.id}, where this code {does}.")
-        if request.fingerprint != step.fingerprint:
+        if request.digest != step.digest:
             raise Differs(f"The run has taken the step {step.id} with other arguments than this code gives it.")
         del asked[step.id]
 
@@ -87,9 +95,10 @@ class Play:
         while ready:
             self._current, outcome = ready.popleft()
             branch = self._current
-            wanted = _resume(branch, outcome)
+            with _outside_any_task():
+                wanted = _resume(branch, outcome)
             if isinstance(wanted, Request):
-                self._waiting[wanted.id] = branch
+                self._waiting[wanted.id] = wanted, branch
                 (self.calls if wanted.kind == "call" else self.others)[wanted.id] = wanted
             elif isinstance(wanted, _Fork):
                 gather = self.next_id("").replace("#", "")
@@ -132,13 +141,25 @@ class _Wait:
 
     def __await__(self) -> Generator[Request | _Fork, Any, Any]:
         """A worker that forgets the run closes the function, whose `finally` must then record nothing."""
-        if self.play._is_discarded:
-            raise GeneratorExit
         try:
+            if 0 < self.play._closings < _MOST_CLOSINGS:
+                raise GeneratorExit
             return (yield self.wanted)
         except GeneratorExit:
-            self.play._is_discarded = True
+            self.play._closings += 1
             raise
+
+
+@contextmanager
+def _outside_any_task() -> Iterator[None]:
+    """Or `asyncio.timeout` in the function would cancel the worker's own task."""
+    if task := asyncio.current_task():
+        asyncio._leave_task(task.get_loop(), task)
+    try:
+        yield
+    finally:
+        if task:
+            asyncio._enter_task(task.get_loop(), task)
 
 
 def _resume(branch: _Branch, outcome: object) -> object:

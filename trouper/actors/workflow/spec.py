@@ -14,7 +14,7 @@ from trouper.actors.workflow.play import Routine
 from trouper.bus.address import Address, check_name
 from trouper.errors import UsageError, explain
 from trouper.providers.output import Output
-from trouper.values import accepts, adapter, storable, typed
+from trouper.values import accepts, adapter, completed, storable, typed
 
 Function: TypeAlias = Callable[..., Routine]
 
@@ -44,16 +44,14 @@ class Workflow(Definition):
 
     def checked(self, task: Task) -> Task:
         try:
-            self._typed(task.input)
+            filled = completed(self._inputs[0], task.input, "The input") if self._inputs else task.input
         except Exception as error:  # noqa: BLE001 - Validators are the user's code.
             raise UsageError(f"The input for {self.name!r} does not fit its type. {explain(error)}") from None
-        return task
-
-    def _typed(self, input: object) -> list[Any]:
-        return [typed(each, input) for each in self._inputs]
+        return task.model_copy(update={"input": filled})
 
     async def begin(self, ctx: WorkflowContext, input: object) -> Any:
-        output = storable(await self.function(ctx, *self._typed(input)), "The output")
+        output = storable(await self.function(ctx, *(typed(each, input) for each in self._inputs)), "The output")
+        ctx._check_all_was_awaited()
         if self.answers:
             self.answers.typed(output)
         return output

@@ -16,6 +16,7 @@ Branch: TypeAlias = tuple[str, ...]
 
 @dataclass(slots=True)
 class Turn(state.Turn):
+    input: Any = None
     log: list[StepBegun | StepEnded] = field(default_factory=list)
     open: dict[str, StepBegun] = field(default_factory=dict)
     # The open steps again, by what each waits for.
@@ -55,9 +56,9 @@ class WorkflowState(state.RunsState[Turn]):
             signals.unread.setdefault(fact.name, deque()).append(fact.value)
 
     def _open(self, start: RunStarted, earlier: Turn | None) -> Turn:
-        turn = Turn(start)
-        if earlier and earlier.start.input == start.input:
-            again = _to_do_again(earlier.log)
+        turn = Turn(start, input=start.input)
+        if earlier and (earlier.input == start.input or earlier.start.fingerprint == start.fingerprint):
+            turn.input, again = earlier.input, _to_do_again(earlier.log)  # Its defaults may have been made anew.
             turn.log = [each for each in earlier.log if each.id not in again]
             turn.earlier_children = earlier.earlier_children | {id: e for id, e in again.items() if e.child_run}
         return turn
@@ -99,7 +100,7 @@ class WorkflowState(state.RunsState[Turn]):
             turn.listeners[step.name].remove(step.id)
             if not turn.listeners[step.name]:
                 del turn.listeners[step.name]
-            if ended.status == "completed":
+            if ended.status in ("completed", "failed"):
                 self.signals(turn.id).unread[step.name].popleft()
 
 
@@ -113,7 +114,7 @@ def _to_do_again(log: list[StepBegun | StepEnded]) -> dict[str, StepBegun]:
         places = [(branch[:depth], part.partition(".")[0]) for depth, part in enumerate(branch)]
         is_past = branch in later or any(later.get(above, set()) - {gather} for above, gather in places)
         status = outcomes.get(step.id)
-        if not is_past and (status == "failed" or (status == "lost" and step.is_harmless)):
+        if not is_past and (status in ("failed", "expired") or (status == "lost" and step.is_harmless)):
             again[step.id] = step
         else:
             for above, gather in (*places, (branch, "")):

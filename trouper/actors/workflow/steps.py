@@ -1,12 +1,13 @@
 """How each kind of step begins."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any
 
 from trouper.actors.agent.facts import ApprovalAsked
 from trouper.actors.kernel.behavior import Decisions, Report, Start
 from trouper.actors.runs.task import Task, lineage, retry_id
-from trouper.actors.tools.executor import Call, Outcome, execute
+from trouper.actors.tools.executor import Call, Outcome, execute, execute_bound
 from trouper.actors.tools.tool import Tool
 from trouper.actors.workflow.facts import StepBegun, StepEnded, StepStatus
 from trouper.actors.workflow.play import Request
@@ -27,16 +28,19 @@ class Steps:
     def call(self, tool: Tool[..., Any], arguments: dict[str, Any], of: str, request: Request, _: float) -> Decisions:
         """All the attempts `of` one step have one idempotency key, in a retry of the run too."""
         turn = self._turn
-        key = f"call_{digest(f'{lineage(turn.id)[0]} {of} {request.fingerprint}')}"
+        key = f"call_{digest(f'{lineage(turn.id)[0]} {of} {request.digest}')}"
         call = Call(id=key, tool=tool.name, arguments=arguments, run_id=turn.id, origin=turn.start)
+        return self._start(request, partial(execute, tool, call, self._deps), tool.spec.on_crash == "retry")
 
-        is_harmless = tool.spec.on_crash == "retry"
+    def invoke(self, tool: Tool[..., Any], bound: Callable[[], Any], request: Request, _: float) -> Decisions:
+        return self._start(request, partial(execute_bound, tool, bound), is_harmless=False)
 
+    def _start(self, request: Request, perform: Callable[[], Awaitable[Outcome]], is_harmless: bool) -> Decisions:
         async def effect(_: Report) -> Decisions:
-            return self._on_outcome(request.id, await execute(tool, call, self._deps), is_harmless)
+            return self._on_outcome(request.id, await perform(), is_harmless)
 
         yield self._begun(request, is_harmless=is_harmless)
-        yield Start(effect_of(turn, request.id), effect)
+        yield Start(effect_of(self._turn, request.id), effect)
 
     def _on_outcome(self, id: str, outcome: Outcome, is_harmless: bool) -> Decisions:
         if id in self._turn.calls:
@@ -49,11 +53,13 @@ class Steps:
         turn, earlier = self._turn, self._turn.earlier_children.get(request.id)
         if earlier and (retry_of := earlier.child_run):
             address, id = Address.of_run(retry_of), retry_id(retry_of)
+            if earlier.digest == request.digest:  # A set in it may have come out in another order.
+                task = task.model_copy(update={"input": earlier.child_input})
         else:
             id, retry_of = digest(f"{turn.id} {request.id}"), None
             address = Address.solo(request.name, id)
         task = task.model_copy(update={**turn.start.inherited(), "parent": turn.id, "retry_of": retry_of})
-        yield self._begun(request, child_run=address.run_id(id))
+        yield self._begun(request, child_run=address.run_id(id), child_input=task.input)
         yield Letter(address, ranked(WORK, turn.start.priority), Mail(TASK, id, task.model_dump()))
 
     def wait(self, seconds: float | None, request: Request, now: float) -> Decisions:
@@ -70,8 +76,8 @@ class Steps:
         yield StepEnded(run_id=self._turn.id, id=request.id, value=make())
 
     def _begun(self, request: Request, **details: Any) -> StepBegun:
-        id, kind, name, fingerprint = request[:4]
-        return StepBegun(run_id=self._turn.id, id=id, kind=kind, name=name, fingerprint=fingerprint, **details)
+        id, kind, name, given = request[:4]
+        return StepBegun(run_id=self._turn.id, id=id, kind=kind, name=name, digest=given, **details)
 
 
 def effect_of(turn: Turn, id: str) -> str:
