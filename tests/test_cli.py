@@ -109,7 +109,7 @@ APP = "from trouper import Agent\n"
             "Cannot import app.py: ModuleNotFoundError: No module named 'missing' (@/app.py, line 2)",
         ),
         ("def f(:", "worker app", "SyntaxError"),
-        ("x = 1", "worker app.py", "has no Agent, Toolset or Actor"),
+        ("x = 1", "worker app.py", "has no Agent, workflow, Toolset or Actor"),
         (APP + "a = Agent('a', model='openai:gpt-4o')", "worker app.py", "Set OPENAI_API_KEY"),
         (APP + "a = Agent('a', model='openai:gpt-4o')", "worker app.py --only b", "nothing named 'b'. Choose from: a"),
         (None, f"worker {APPS}/shop.py --concurrency 0", "`concurrency` is not valid"),
