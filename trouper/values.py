@@ -84,10 +84,14 @@ def typed_or_parsed(annotation: Any, value: object) -> Any:
         return adapter(annotation).validate_json(value)
 
 
+def dumped(annotation: Any, value: object) -> Any:
+    """In the form that `typed` reads back. Secrets are still objects in it, for `storable` to refuse."""
+    return adapter(annotation).dump_python(value, by_alias=True, round_trip=True, warnings=False)
+
+
 def completed(annotation: Any, value: object, what: str) -> Any:
     """Plain again, with its type's defaults filled in, since a factory gives another each time."""
-    made = typed_or_parsed(annotation, value)
-    return storable(adapter(annotation).dump_python(made, by_alias=True, round_trip=True, warnings=False), what)
+    return storable(dumped(annotation, typed_or_parsed(annotation, value)), what)
 
 
 def digest(text: str) -> str:

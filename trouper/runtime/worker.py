@@ -1,4 +1,4 @@
-"""`Worker`: hosts agents, toolsets and actors, and takes their work from the broker."""
+"""`Worker`: hosts agents, workflows, toolsets and actors, and takes their work from the broker."""
 
 import asyncio
 import inspect

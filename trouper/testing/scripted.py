@@ -18,6 +18,7 @@ from trouper.providers.messages import (
     ToolMessage,
     Usage,
     UserMessage,
+    is_request,
 )
 from trouper.providers.prices import Price
 from trouper.values import plain
@@ -82,7 +83,7 @@ class ScriptedModel(LanguageModel):
     def _step_for(self, request: Request) -> Step:
         place = 0
         for message in reversed(request.messages):
-            if isinstance(message, UserMessage) and not message.is_feedback:
+            if is_request(message):
                 break
             place += isinstance(message, AssistantMessage)
         place = max(place, request.replies)

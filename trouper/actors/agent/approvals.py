@@ -27,7 +27,7 @@ class Verdict(BaseModel, frozen=True):
 def question(
     scene: Scene, turn: Turn, call: OpenCall, now: float | None = None, *, in_doubt: bool = False
 ) -> facts.ApprovalAsked:
-    patience, (spec, _) = scene.limits.approval, scene.tools().get(call.call.name, (None, None))
+    patience, spec = scene.limits.approval, scene.spec(call.call.name)
     return facts.ApprovalAsked(
         run_id=turn.id,
         id=call.call.id,

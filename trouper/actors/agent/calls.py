@@ -178,7 +178,7 @@ class Calls:
         return call.failed(turn, UNKNOWN if call.attempts else "The run stopped before this call began.", is_safe)
 
     def _spec(self, call: OpenCall) -> ToolSpec | None:
-        return self._scene.tools().get(call.call.name, (None, None))[0]
+        return self._scene.spec(call.call.name)
 
     def _may_repeat(self, call: OpenCall) -> bool:
         return (spec := self._spec(call)) is not None and spec.on_crash == "retry"

@@ -66,6 +66,9 @@ class Scene:
             tools = {each.name: (each, name) for each in listed.values()} | tools
         return tools
 
+    def spec(self, tool: str) -> ToolSpec | None:
+        return self.tools().get(tool, (None, None))[0]
+
     def offered(self) -> dict[str, tuple[ToolSpec, str | None]]:
         tools, hidden = self.tools(), self.agent.kit.hidden(self.state.pages)
         return {name: each for name, each in tools.items() if name not in hidden} if hidden else tools

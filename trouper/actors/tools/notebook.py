@@ -9,7 +9,7 @@ from pydantic_core import from_json, to_json
 
 from trouper import patch
 from trouper.errors import UsageError, explain
-from trouper.values import adapter, check_no_secret, plain, typed
+from trouper.values import check_no_secret, dumped, plain, typed
 
 Page: TypeAlias = dict[str, Any]
 Pages: TypeAlias = Mapping[str, Page]
@@ -55,17 +55,13 @@ class Notebook:
         changes: list[patch.Change] = []
         for name, opened in self._opened.items():
             check_no_secret(opened, "The session's state")
-            old, new = self._before.get(name, {}), plain(self._stored_form(name, opened), "The session's state")
+            old = self._before.get(name, {})
+            new = plain(dumped(self._state_type, opened) if name == STATE else opened, "The session's state")
             if not isinstance(new, dict):
                 raise UsageError(f"The session's state must have fields, and cannot be {new!r:.60}.")
             changes += [("drop", [name, key], None) for key in old.keys() - new.keys()]
             changes += [("set", [name, key], new[key]) for key in new if key not in old or old[key] != new[key]]
         return changes
-
-    def _stored_form(self, name: str, opened: object) -> object:
-        if name != STATE:
-            return opened
-        return adapter(self._state_type).dump_python(opened, by_alias=True, round_trip=True, warnings=False)
 
 
 def with_changes(pages: Pages, changes: Sequence[patch.Change]) -> dict[str, Page]:

@@ -162,11 +162,10 @@ class WorkflowContext:
         """The value of the next `run.signal(name, ...)`, which may have come already. Raises `TimeoutError`."""
         begin = partial(self._steps.wait, None if timeout is None else _span(timeout, "`timeout`"))
         id = self._play.next_id(check_name(name, "signal's name"))
-        if (ended := await self._play.ask(Request(id, "signal", name, "", begin, type=type))).status == "failed":
-            raise StepFailed(id, str(ended.error))
-        if ended.status != "completed":
+        ended = await self._play.ask(Request(id, "signal", name, "", begin, type=type))
+        if ended.status not in ("completed", "failed"):
             raise TimeoutError(f"The signal {name} did not come in time.")
-        return _as(type, ended.value, ended.id)
+        return _result(type, ended, id)
 
     @_must_be_awaited
     async def approval(self, title: str, /, *, timeout: Span | None = None, **details: Any) -> Decision:

@@ -16,7 +16,7 @@ from trouper.runtime.patience import patience
 from trouper.runtime.run import Run
 from trouper.runtime.sessions import editing, files, forking
 from trouper.runtime.sessions.messages import checked, message_in
-from trouper.values import adapter, check_no_secret, digest, storable, typed
+from trouper.values import check_no_secret, digest, dumped, storable, typed
 
 
 class Session:
@@ -68,8 +68,7 @@ class Session:
 
     async def set_state(self, value: object) -> None:
         check_no_secret(value, "The state")
-        dumped = adapter(type(value)).dump_python(value, by_alias=True, round_trip=True, warnings=False)
-        if not isinstance(page := storable(dumped, "The state"), dict):
+        if not isinstance(page := storable(dumped(type(value), value), "The state"), dict):
             raise UsageError(f"The session's state must have fields, and cannot be {page!r:.60}.")
         await self._edit(edits.Edit(page=STATE, value=page, is_whole=True))
 
